@@ -60,8 +60,8 @@ function(harken_cuda_code least option_variable oldest_variable)
 endfunction()
 
 # A tensor-core provider's kernels, with one source for each type and kind so that they compile side by side.
-# Further arguments are the kinds.
-function(harken_add_forward_kernels provider code)
+# Further arguments are the forward kinds.
+function(harken_add_kernels provider code)
   foreach(type BFLOAT16 FLOAT16)
     foreach(kind ${ARGN})
       set(source ${CMAKE_CURRENT_BINARY_DIR}/forward_${type}_${kind}.cu)
@@ -71,8 +71,18 @@ namespace harken::@provider@ {
 template void launch_forward<HARKEN_@type@, @kind@>(size_t, const Params&, unsigned, cudaStream_t);
 }
 ]] @ONLY)
-      target_sources(harken_core PRIVATE ${source})
-      set_source_files_properties(${source} TARGET_DIRECTORY harken_core PROPERTIES COMPILE_OPTIONS ${code})
+      list(APPEND sources ${source})
     endforeach()
+    set(source ${CMAKE_CURRENT_BINARY_DIR}/backward_${type}.cu)
+    file(CONFIGURE OUTPUT ${source} CONTENT [[
+#include "providers/@provider@/backward.cuh"
+namespace harken::@provider@ {
+template void launch_backward<HARKEN_@type@, false>(size_t, const BackwardParams&, cudaStream_t);
+template void launch_backward<HARKEN_@type@, true>(size_t, const BackwardParams&, cudaStream_t);
+}
+]] @ONLY)
+    list(APPEND sources ${source})
   endforeach()
+  target_sources(harken_core PRIVATE ${sources})
+  set_source_files_properties(${sources} TARGET_DIRECTORY harken_core PROPERTIES COMPILE_OPTIONS ${code})
 endfunction()

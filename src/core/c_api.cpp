@@ -149,9 +149,10 @@ harken_status harken_backward_workspace(const harken_backward_args* args, const 
                                         const harken_context* context, size_t* bytes) {
   return guarded([&] {
     const Call call(args, "harken_backward_args", options, context);
-    const Problem problem = validate(call.args, call.options).problem;
+    const BackwardProblem backward = validate(call.args, call.options);
+    const Trainer* trainer = call.provider_for(backward.problem, Pass::kBackward).trainer();
     *required(bytes, "bytes") =
-        call.provider_for(problem, Pass::kBackward).trainer()->backward_workspace_bytes(problem);
+        trainer->backward_workspace_bytes(backward.problem, backward.dropout, backward.gradients);
   });
 }
 

@@ -198,7 +198,8 @@ void run_backward(ProviderList providers, const harken_backward_args& args, cons
   const BackwardProblem backward = validate(args, options);
   const Problem& problem = backward.problem;
   const Provider& provider = choose_provider(providers, problem, context.provider, Pass::kBackward);
-  const size_t workspace_bytes = provider.trainer()->backward_workspace_bytes(problem);
+  const size_t workspace_bytes =
+      provider.trainer()->backward_workspace_bytes(problem, backward.dropout, backward.gradients);
   check_scratch(context, workspace_bytes);
   check_values_if_due(provider, problem, ForwardArguments(args), context.stream);
   with_scratch(provider, problem.device, context, workspace_bytes, [&](const Resources& resources) {

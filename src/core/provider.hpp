@@ -48,7 +48,10 @@ class Trainer {
   // As Provider::forward, with the same workspace. It is also called if only s_dmask has elements.
   virtual void forward_with_dropout(const Problem& problem, const Dropout& dropout,
                                     const Resources& resources) const = 0;
-  virtual size_t backward_workspace_bytes(const Problem& /*problem*/) const { return 0; }
+  virtual size_t backward_workspace_bytes(const Problem& /*problem*/, const Dropout& /*dropout*/,
+                                          const Gradients& /*gradients*/) const {
+    return 0;
+  }
   // Writes every element of the gradients, even if there are no queries or no keys.
   virtual void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
                         const Resources& resources) const = 0;

@@ -103,6 +103,15 @@ HARKEN_HOST_DEVICE Range rows_in_sequences(const Problem& problem) {
   return {static_cast<int32_t>(begin), static_cast<int32_t>(end)};
 }
 
+// The last of some sequences that starts at or before a row, or else the first.
+HARKEN_HOST_DEVICE int32_t sequence_at(const Indices& starts, int32_t sequences, int32_t row) {
+  int32_t first = 0;
+  for (int32_t count = sequences; count > 1; count -= count / 2) {
+    if (starts.at(first + count / 2) <= row) first += count / 2;
+  }
+  return first;
+}
+
 // The rows that come back NaN from a GPU if the sequence is bad. Those that a decreasing cu_seqlens_q steps back over
 // are among them, being also a later sequence's, or padding.
 HARKEN_HOST_DEVICE Range rows_to_poison(const Problem& problem, const Sequence& sequence) {

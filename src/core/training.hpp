@@ -35,12 +35,19 @@ class RowMask {
 
   [[gnu::always_inline]] HARKEN_HOST_DEVICE RowMask(const Dropout& dropout, uint32_t sequence, uint32_t head,
                                                     uint32_t query)
-      : threshold_(static_cast<uint32_t>(dropout.probability * 0x1p32F)) {
+      : RowMask(dropout, 0, 0) {
     const uint64_t call = mix(mix(dropout.seed.at(0)) + dropout.seed.at(1));
     const uint64_t row = mix(mix(call + (uint64_t{sequence} << 32 | head)) + query);
     offset_ = static_cast<uint32_t>(row);
     salt_ = static_cast<uint32_t>(row >> 32);
   }
+
+  // From the two words of another.
+  [[gnu::always_inline]] HARKEN_HOST_DEVICE RowMask(const Dropout& dropout, uint32_t offset, uint32_t salt)
+      : threshold_(static_cast<uint32_t>(dropout.probability * 0x1p32F)), offset_(offset), salt_(salt) {}
+
+  HARKEN_HOST_DEVICE uint32_t offset() const { return offset_; }
+  HARKEN_HOST_DEVICE uint32_t salt() const { return salt_; }
 
   // For a uint32_t, or a vector of them. The salt keeps rows with near offsets from being shifted copies.
   template <typename Keys>

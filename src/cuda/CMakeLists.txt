@@ -1,1 +1,2 @@
-target_sources(harken_core PRIVATE launch.cpp)
+target_sources(harken_core PRIVATE backward.cpp launch.cpp provider.cpp)
+harken_gpu_sources(backward_finish.cu backward_prepare.cu signed_weights.cu)

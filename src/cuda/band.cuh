@@ -21,8 +21,7 @@ class Band {
     if (slopes.data == nullptr) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const uint32_t head = item_.kv_head * launch_.group.divisor() + launch_.group.remainder(unit_row(row));
-      add_alibi(scores, row, gpu::head_value(slopes, item_.sequence.index, static_cast<int32_t>(head)),
+      add_alibi(scores, row, gpu::head_value(slopes, item_.sequence.index, static_cast<int32_t>(head(row))),
                 static_cast<float>(tile * Config::kKeys - position(row)));
     }
   }
@@ -31,6 +30,23 @@ class Band {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       mask_row(scores, row, launch_.problem.window.visible(position(row), item_.sequence.k_len), tile * Config::kKeys);
+    }
+  }
+
+  // After the weights have been summed. A loop finds the mask, as the hash is too long to repeat for every weight.
+  HARKEN_DEVICE void drop(Scores& weights, int32_t tile) const {
+    if (!launch_.dropout.active()) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const RowMask mask(launch_.dropout, item_.sequence.index, head(row), launch_.group.quotient(unit_row(row)));
+      const uint32_t first_key = tile * Config::kKeys + lane_index() % 4 * 2;
+      uint32_t kept = 0;
+#pragma unroll 1
+      for (int key = Config::kKeys - 16; key >= 0; key -= 16) {
+        const auto bit = [&](uint32_t later) { return mask.keeps(first_key + key + later) ? 1U : 0U; };
+        kept = kept << 4 | bit(9) << 3 | bit(8) << 2 | bit(1) << 1 | bit(0);
+      }
+      keep_only(weights, row, kept, 0);
     }
   }
 
@@ -48,6 +64,10 @@ class Band {
 
  private:
   HARKEN_DEVICE uint32_t unit_row(int row) const { return item_.first_row + index_ * kBandRows + lane_row() + 8 * row; }
+
+  HARKEN_DEVICE uint32_t head(int row) const {
+    return item_.kv_head * launch_.group.divisor() + launch_.group.remainder(unit_row(row));
+  }
 
   // Spare rows past the sequence's end stand in for its last query.
   HARKEN_DEVICE int32_t position(int row) const {

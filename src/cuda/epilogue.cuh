@@ -18,9 +18,7 @@ HARKEN_DEVICE uint4 regroup_columns(uint32_t staging, uint4 pairs) {
   const auto address = [=](int matrix, int row) { return staging + (matrix * 8 + (row + 2 * matrix) % 8) * 16; };
   __syncwarp();
   if constexpr (Config::kStoresMatrices) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address(lane / 8, lane % 8)),
-                 "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
-                 : "memory");
+    store_matrices(address(lane / 8, lane % 8), pairs);
   } else {
     const uint32_t matrices[] = {pairs.x, pairs.y, pairs.z, pairs.w};
 #pragma unroll
@@ -64,7 +62,8 @@ HARKEN_DEVICE Destination finish_row(const Launch& launch, const typename Config
   }
   return {static_cast<uint16_t*>(problem.out.data) + problem.out.offset(page, row, head) +
               first_column * (Config::kGeneral ? problem.out.column_stride : 1),
-          live ? problem.out.columns - first_column : 0, normaliser.factor};
+          live ? problem.out.columns - first_column : 0,
+          Config::kGeneral ? __fmul_rn(normaliser.factor, launch.dropout_gain) : normaliser.factor};
 }
 
 // Adding +0 gives every zero one sign, however many masked tiles the row walked.

@@ -19,7 +19,7 @@ EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
 
 }  // namespace
 
-Launch::Launch(const Problem& problem, const Tiling& tiling, const Resources& resources)
+Launch::Launch(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources)
     : problem(problem),
       scoring(make_scoring(problem)),
       group(problem.group_size()),
@@ -27,7 +27,9 @@ Launch::Launch(const Problem& problem, const Tiling& tiling, const Resources& re
       control(static_cast<Control*>(resources.control)),
       workspace(static_cast<char*>(resources.workspace)),
       even_batch(plan_even_batch(problem, tiling)),
-      out_aligned(is_aligned(problem.out)) {}
+      out_aligned(is_aligned(problem.out)),
+      dropout(dropout),
+      dropout_gain(dropout.gain()) {}
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {
   if (problem.capacity() < 2 * kLeastChunkKeys || plan_even_batch(problem, tiling).items > 0) return 0;
@@ -35,8 +37,8 @@ size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {
   return granules * granule_bytes(tiling.columns_v);
 }
 
-bool needs_general_kernel(const Problem& problem) {
-  return needs_modifiers(problem) ||
+bool needs_general_kernel(const Problem& problem, const Dropout& dropout) {
+  return needs_modifiers(problem) || dropout.active() ||
          !(is_aligned(problem.q) && is_aligned(problem.k) && is_aligned(problem.v) && is_aligned(problem.out));
 }
 

@@ -1,9 +1,26 @@
-// Starting a kernel that needs more than the default 48 KB of shared memory.
+// Choosing among compiled kernels, and starting one that needs more than the default 48 KB of shared memory.
 #pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+#include <utility>
 
 #include "gpu/platform.hpp"
 
 namespace harken::cuda {
+
+template <harken_dtype kType>
+using ElementOf = std::conditional_t<kType == HARKEN_FLOAT16, __half, __nv_bfloat16>;
+
+// Calls `body` with `index`, which is below kCount, as a constant.
+template <size_t kCount, typename Body>
+void with_index(size_t index, Body body) {
+  if constexpr (kCount > 0) {
+    index == kCount - 1 ? body(std::integral_constant<size_t, kCount - 1>{}) : with_index<kCount - 1>(index, body);
+  }
+}
 
 // On the current device, which is the problem's.
 template <auto kKernel, typename Params>

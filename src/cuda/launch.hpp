@@ -27,7 +27,7 @@ struct Tiling {
 };
 
 struct Launch {
-  Launch(const Problem& problem, const Tiling& tiling, const Resources& resources);
+  Launch(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources);
 
   Problem problem;
   Scoring scoring;
@@ -37,14 +37,17 @@ struct Launch {
   char* workspace;
   EvenBatch even_batch;
   bool out_aligned;
+  Dropout dropout;
+  float dropout_gain;
 };
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling);
 
 inline bool is_aligned(const Rows& rows) { return rows.is_wide(HARKEN_FLOAT16); }
 
-// The general kernel adds score modifiers and unaligned rows. Without modifiers it gives the plain kernel's bits.
-bool needs_general_kernel(const Problem& problem);
+// The general kernel adds score modifiers, dropout and unaligned rows. With only the last it gives the plain kernel's
+// bits.
+bool needs_general_kernel(const Problem& problem, const Dropout& dropout);
 
 // The first of some tile shapes that holds the problem's heads. Smaller heads run zero-filled.
 template <typename Shapes>

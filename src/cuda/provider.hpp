@@ -1,25 +1,34 @@
 // What the providers on NVIDIA's tensor cores have in common.
 #pragma once
 
-#include "cuda/work.hpp"
+#include "cuda/backward.hpp"
 #include "gpu/provider.hpp"
 
 namespace harken::cuda {
 
-class TensorCoreProvider : public gpu::GpuProvider {
+class TensorCoreProvider : public gpu::GpuProvider, private Trainer {
  public:
-  Refusal refuses(const Problem& problem) const final {
-    if (Refusal reason = GpuProvider::refuses(problem)) return reason;
-    if (problem.dtype == HARKEN_FLOAT32) return "q has dtype float32; it takes bfloat16 and float16";
-    if (const int64_t rows = int64_t{problem.q.pages} * problem.q.rows * problem.q.heads; rows > kMaxQueryRows) {
-      return "q has " + std::to_string(rows) + " rows (tokens times heads); it takes up to " +
-             std::to_string(kMaxQueryRows);
-    }
-    return std::nullopt;
-  }
+  Refusal refuses(const Problem& problem) const final;
+  void forward(const Problem& problem, const Resources& resources) const final;
+  const Trainer* trainer() const final { return this; }
 
  protected:
   using GpuProvider::GpuProvider;
+
+  // The problem's device is the current one in these two.
+  virtual void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const = 0;
+  virtual void launch_backward(const Backward& backward, gpu::Stream stream) const = 0;
+  virtual BackwardTiling backward_tiling(const Problem& problem, bool general) const = 0;
+
+ private:
+  void forward_with_dropout(const Problem& problem, const Dropout& dropout, const Resources& resources) const final;
+  size_t backward_workspace_bytes(const Problem& problem, const Dropout& dropout,
+                                  const Gradients& gradients) const final;
+  void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
+                const Resources& resources) const final;
 };
+
+// On the current device.
+void write_signed_weights(const Problem& problem, const Dropout& dropout, void* stream);
 
 }  // namespace harken::cuda

@@ -24,6 +24,13 @@ HARKEN_DEVICE int lane_index() {
   return lane;
 }
 
+HARKEN_DEVICE uint32_t thread_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread < 1024);
+  return thread;
+}
+
 // Tells the compiler that every lane holds this value, so that it may live in a uniform register.
 template <typename T>
 HARKEN_DEVICE T uniform(T value) {
@@ -55,6 +62,11 @@ HARKEN_DEVICE float tanh_approx(float x) {
   return x;
 }
 
+HARKEN_DEVICE float min_keeping_nan(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
 template <typename Element>
 HARKEN_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair;
@@ -66,10 +78,25 @@ HARKEN_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+template <typename Element>
+HARKEN_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return {gpu::Float16::decode(pair), gpu::Float16::decode(pair >> 16)};
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  }
+}
+
 HARKEN_DEVICE uint32_t pack_finite_halves(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// One instruction, where the compiler would spend four.
+HARKEN_DEVICE const uint4* piece_at(uint64_t address, uint32_t pieces) {
+  asm("mad.wide.u32 %0, %1, 16, %0;" : "+l"(address) : "r"(pieces));
+  return reinterpret_cast<const uint4*>(address);
 }
 
 // Writes zeros instead, and reads nothing, unless `live`.
@@ -79,6 +106,10 @@ HARKEN_DEVICE void copy_async_16(uint32_t to, const void* from, bool live) {
           to),
       "l"(from), "r"(static_cast<int>(live))
       : "memory");
+}
+
+HARKEN_DEVICE void copy_async_4(uint32_t to, const void* from, bool live) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(live ? 4 : 0) : "memory");
 }
 
 HARKEN_DEVICE void copy_through_l1_if(bool condition, uint32_t to, const void* word) {
@@ -108,6 +139,16 @@ HARKEN_DEVICE void store_shared(uint32_t to, uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(value) : "memory");
 }
 
+HARKEN_DEVICE void store_shared_8(uint32_t to, float low, float high) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(low), "f"(high) : "memory");
+}
+
+HARKEN_DEVICE uint32_t load_shared(uint32_t from) {
+  uint32_t value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+  return value;
+}
+
 HARKEN_DEVICE uint4 load_shared_16(uint32_t from) {
   uint4 value;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -115,6 +156,34 @@ HARKEN_DEVICE uint4 load_shared_16(uint32_t from) {
                : "r"(from)
                : "memory");
   return value;
+}
+
+// Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+HARKEN_DEVICE uint4 load_matrices(uint32_t address) {
+  uint4 matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
+               : "r"(address));
+  return matrices;
+}
+
+HARKEN_DEVICE uint4 load_matrices_transposed(uint32_t address) {
+  uint4 matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
+               : "r"(address));
+  return matrices;
+}
+
+// From sm_90 on.
+HARKEN_DEVICE void store_matrices(uint32_t address, uint4 matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(matrices.x),
+               "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
+               : "memory");
+}
+
+HARKEN_DEVICE void add_global(float* to, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }
 
 HARKEN_DEVICE void store_global_16_if(bool condition, void* to, uint4 value) {

@@ -23,18 +23,29 @@ HARKEN_DEVICE float sum_over_row(float value) {
   return __fadd_rn(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
-// A select, not an addition of -inf, so that a NaN from a hidden key goes too.
+// A bit for each of a lane's scores in one row.
 template <int kScores>
-HARKEN_DEVICE void mask_row(float (&scores)[kScores], int row, Range visible, int32_t first_key) {
+HARKEN_DEVICE auto visible_bits(Range visible, int32_t first_key) {
   using Bits = std::conditional_t<kScores <= 64, uint32_t, uint64_t>;
   const int quad_lane = lane_index() % 4;
-  const Bits keep = scores_left_of<Bits>(visible.end - first_key, quad_lane, 2 * kScores) &
-                    ~scores_left_of<Bits>(visible.begin - first_key, quad_lane, 2 * kScores);
+  return scores_left_of<Bits>(visible.end - first_key, quad_lane, 2 * kScores) &
+         ~scores_left_of<Bits>(visible.begin - first_key, quad_lane, 2 * kScores);
+}
+
+template <int kScores, typename Bits>
+HARKEN_DEVICE void keep_only(float (&scores)[kScores], int row, Bits kept, float otherwise) {
+  static_assert(kScores / 2 <= 8 * sizeof(Bits));
 #pragma unroll
   for (int bit = 0; bit < kScores / 2; ++bit) {
     float& score = scores[bit / 2 * 4 + 2 * row + bit % 2];
-    score = keep & (Bits{1} << bit) ? score : -kInfinity;
+    score = kept & (Bits{1} << bit) ? score : otherwise;
   }
+}
+
+// A select, not an addition of -inf, so that a NaN from a hidden key goes too.
+template <int kScores>
+HARKEN_DEVICE void mask_row(float (&scores)[kScores], int row, Range visible, int32_t first_key) {
+  keep_only(scores, row, visible_bits<kScores>(visible, first_key), -kInfinity);
 }
 
 template <int kScores>

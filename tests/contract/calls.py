@@ -12,7 +12,7 @@ import harken
 
 NAN = float("nan")
 INF = float("inf")
-TRAINING_PROVIDERS = ("reference", "cpu")
+TRAINING_PROVIDERS = ("reference", "cpu", "hopper", "ampere")
 
 # (queries, keys): single, square, empty on either side, decode-like, and more queries than keys.
 MIXED = ((1, 1), (70, 70), (0, 5), (3, 200), (140, 100), (9, 0), (33, 290))

@@ -40,9 +40,11 @@ TARGETS = [
 ]
 GPUS = [target for target in TARGETS if target.on_gpu and not target.borrowed]
 TRAINERS = [target for target in TARGETS if target.provider in TRAINING_PROVIDERS]
+GPU_TRAINERS = [target for target in TRAINERS if target.on_gpu]
 BORROWED = [target for target in TARGETS if target.borrowed]
 
-collect_ignore = [name for name, targets in (("test_gpu.py", GPUS), ("test_borrowed.py", BORROWED)) if not targets]
+NEEDS = {"test_gpu.py": GPUS, "test_gpu_training.py": GPU_TRAINERS, "test_borrowed.py": BORROWED}
+collect_ignore = [name for name, targets in NEEDS.items() if not targets]
 
 
 def pytest_generate_tests(metafunc):
@@ -77,6 +79,12 @@ def target(request, monkeypatch):
 def trainer(request, monkeypatch):
     monkeypatch.setenv("HARKEN_CPU_ISA", request.param.instruction_set)
     # Gradients and s_dmask come from here, and must not find zeros left in recycled memory.
+    monkeypatch.setattr(torch.Tensor, "new_empty", _new_spoilt, raising=False)
+    return request.param
+
+
+@pytest.fixture(params=GPU_TRAINERS, ids=str)
+def gpu_trainer(request, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", _new_spoilt, raising=False)
     return request.param
 

@@ -9,6 +9,7 @@ from harken.check.accuracy import EPSILON
 def plain_scores(q, k, slopes, options):
     """[Hq, Sq, Sk] for one sequence, in the type of q, with -inf where hidden."""
     offset = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    offset, slopes = offset.to(q.device), slopes.to(q.device)
     left, right = options.get("window_size", (-1, -1))
     right = 0 if options.get("causal") else right
     scores = torch.einsum("ihd,jhd->hij", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1))
@@ -53,9 +54,10 @@ def _leaves(tensors, dtype=None):
     return {name: tensors[name].detach().to(dtype or tensors[name].dtype).requires_grad_() for name in names}
 
 
-def plain_gradients(batch, dout, dlse=None, dtype=torch.float64, kept=None):
+def plain_gradients(batch, dout, dlse=None, dtype=torch.float64, kept=None, device="cpu"):
     leaves = _leaves(vars(batch) | batch.options, dtype)
-    out, lse = plain_attention(batch, **leaves, kept=kept)
+    out, lse = plain_attention(batch, **{name: leaf.to(device) for name, leaf in leaves.items()}, kept=kept)
+    out, lse = out.cpu(), lse.cpu()
     loss = (out * dout.to(dtype)).sum() + (0 if dlse is None else (lse * dlse).sum())
     return dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values())), strict=True))
 

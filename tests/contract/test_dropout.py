@@ -21,9 +21,12 @@ def mask_of(target, lengths, heads=(4, 2), seed=0, dropout_p=0.5):
     return ~with_s_dmask(target, packed(batch), seed)[2].signbit()
 
 
-@pytest.mark.parametrize("options", OPTIONS)
-def test_out_and_gradients_use_the_mask_that_s_dmask_shows(trainer, options):
-    batch = random_batch(trainer, dropout_p=0.3, **OPTIONS[options])
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("options", "dim"), [("plain", 64), ("causal", 64), ("all", 64), ("causal", 128), ("all", 256)]
+)
+def test_out_and_gradients_use_the_mask_that_s_dmask_shows(trainer, options, dim):
+    batch = random_batch(trainer, dims=(dim, dim), dropout_p=0.3, **OPTIONS[options])
     out, _, s_dmask = with_s_dmask(trainer, packed(batch))
     kept, (dout, dlse) = ~s_dmask.signbit(), incoming(batch)
     want, _ = plain_attention(
@@ -88,7 +91,9 @@ def test_no_two_places_or_seeds_are_correlated(trainer):
             assert products.mean().abs() < 5 * products.numel() ** -0.5, (axis, step)
 
 
-def test_s_dmask_needs_the_true_maxima(trainer):
+def test_s_dmask_needs_the_true_maxima(trainer, monkeypatch):
+    if trainer.on_gpu:
+        monkeypatch.setenv("HARKEN_CHECK", "1")
     call = packed(random_batch(trainer, [(5, 200)], dropout_p=0.5))
     with pytest.raises(harken.InvalidArgument, match=r"s_dmask has shape \[1, 4, 128, 128\].*200 keys.*max_seqlen_k"):
         with_s_dmask(trainer, call | {"max_seqlen_k": 100})

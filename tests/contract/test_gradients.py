@@ -42,11 +42,15 @@ def test_options(trainer, options, through_lse):
     check_gradients(trainer, batch, packed(batch, gap=3, padding=5), through_lse)
 
 
-@pytest.mark.parametrize("dims", [(1, 1), (7, 40), (59, 111), (96, 96), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    "dims", [(1, 1), (7, 40), (59, 111), (96, 96), (128, 128), (192, 128), (64, 256), (256, 256)], ids=str
+)
 def test_head_sizes(trainer, dims):
     check_gradients(trainer, random_batch(trainer, [(37, 37), (50, 141)], (3, 1), dims, causal=True))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("heads", [(1, 1), (5, 5), (7, 1), (12, 3)], ids=str)
 def test_grouped_heads_in_a_dense_batch(trainer, heads):
     batch = random_batch(trainer, [(75, 131)] * 2, heads, (32, 32), **every_option(heads[0]))

@@ -139,6 +139,7 @@ def _triton_tutorial(variant: str) -> Implementation:
 LOADERS: dict[str, Callable[[], Implementation]] = {
     HARKEN: lambda: _harken,
     "harken_token": lambda: partial(_harken, invariance="token"),
+    "harken_deterministic": lambda: partial(_harken, deterministic=True),
     "harken_page_1": lambda: partial(_harken_rearranged, Inputs.use_one_token_pages),
     "harken_head_major": lambda: partial(_harken_rearranged, Inputs.use_head_major_pages),
     "harken_large_hints": lambda: partial(_harken_rearranged, Inputs.use_large_hints),

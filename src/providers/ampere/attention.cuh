@@ -66,7 +66,7 @@ class Attention {
       cuda::Rescale rescales[kBands];
       if (has_rows) follow(scores, tile, rescales);
       if constexpr (kLoadsBoth) wait_for_tile<1>();
-      if (has_rows) multiply_by_values(scores, rescales);
+      if (has_rows) multiply_by_values(scores, tile, rescales);
     }
   }
 
@@ -86,10 +86,10 @@ class Attention {
       uint4 queries[kBands];
 #pragma unroll
       for (int band = 0; band < kBands; ++band)
-        queries[band] = load_matrices(shared_.q.moved(q, band * cuda::kBandRows, step));
+        queries[band] = cuda::load_matrices(shared_.q.moved(q, band * cuda::kBandRows, step));
 #pragma unroll
       for (int key = 0; key < Config::kKeys; key += 16) {
-        const uint4 keys = load_matrices(shared_.k.moved(k, key, step));
+        const uint4 keys = cuda::load_matrices(shared_.k.moved(k, key, step));
 #pragma unroll
         for (int band = 0; band < kBands; ++band) multiply_add<Element>(scores[band] + key / 2, queries[band], keys);
       }
@@ -110,11 +110,13 @@ class Attention {
   }
 
   template <int kBands>
-  HARKEN_DEVICE void multiply_by_values(float (&scores)[kBands][Config::kKeys / 2],
+  HARKEN_DEVICE void multiply_by_values(float (&scores)[kBands][Config::kKeys / 2], int32_t tile,
                                         const cuda::Rescale (&rescales)[kBands]) {
 #pragma unroll
-    for (int band = 0; band < kBands; ++band)
+    for (int band = 0; band < kBands; ++band) {
       softmax_[band].exponentiate(scores[band], params_.scoring.scale_log2, rescales[band]);
+      if constexpr (Config::kGeneral) cuda::Band<Config>(params_, item(), band).drop(scores[band], tile);
+    }
     const int lane = cuda::lane_index();
     const uint32_t v = shared_.v.address(lane % 16, lane / 16);
 #pragma unroll
@@ -129,7 +131,7 @@ class Attention {
       }
 #pragma unroll
       for (int step = 0; step < Config::kHeadDimV / 16; ++step) {
-        const uint4 values = load_matrices_transposed(shared_.v.moved(v, key, step));
+        const uint4 values = cuda::load_matrices_transposed(shared_.v.moved(v, key, step));
 #pragma unroll
         for (int band = 0; band < kBands; ++band) multiply_add<Element>(out_[band] + 8 * step, weights[band], values);
       }

@@ -47,7 +47,7 @@ struct alignas(128) Tile {
     return (address ^ steps % 4 * 32) + steps / 4 * kSlabBytes + rows * cuda::kSlabRowBytes;
   }
 
-  char bytes[kSlabs * kSlabBytes];
+  char bytes[larger(kSlabs * kSlabBytes, 1)];
 };
 
 struct Progress {

@@ -1,26 +1,9 @@
-// A warp's matrix products, 16 rows by 8 columns and 16 deep, and the loads that feed them.
+// A warp's matrix products, 16 rows by 8 columns and 16 deep.
 #pragma once
 
 #include "cuda/ptx.cuh"
 
 namespace harken::ampere {
-
-// Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
-HARKEN_DEVICE uint4 load_matrices(uint32_t address) {
-  uint4 matrices;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
-               : "r"(address));
-  return matrices;
-}
-
-HARKEN_DEVICE uint4 load_matrices_transposed(uint32_t address) {
-  uint4 matrices;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
-               : "r"(address));
-  return matrices;
-}
 
 #define HARKEN_MMA(TYPE)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \

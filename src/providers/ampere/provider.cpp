@@ -24,6 +24,9 @@ auto launcher(Kind kind) {
                           : launch_forward<kType, kGeneral>;
 }
 
+template <harken_dtype kType>
+constexpr std::array kBackwardLaunchers = {launch_backward<kType, false>, launch_backward<kType, true>};
+
 class AmpereProvider final : public cuda::TensorCoreProvider {
  public:
   AmpereProvider() : TensorCoreProvider(HARKEN_OLDEST_ARCH, kAnyLater) {}
@@ -31,23 +34,37 @@ class AmpereProvider final : public cuda::TensorCoreProvider {
   const char* name() const override { return "ampere"; }
   int rank() const override { return 80; }
 
+  // Dropout turns a plain kernel into a general one, which needs no more.
   size_t workspace_bytes(const Problem& problem) const override {
-    const Shape shape = shape_of(cuda::choose_shape(kShapes, problem), cuda::needs_general_kernel(problem));
+    const Shape shape = shape_of(cuda::choose_shape(kShapes, problem), cuda::needs_general_kernel(problem, {}));
     return cuda::workspace_bytes(problem, tiling_of(shape, problem));
   }
 
-  void forward(const Problem& problem, const Resources& resources) const override {
-    const gpu::DeviceGuard guard(problem.device.index);
+ private:
+  void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
     const size_t index = cuda::choose_shape(kShapes, problem);
-    const bool general = cuda::needs_general_kernel(problem);
+    const bool general = cuda::needs_general_kernel(problem, dropout);
     const cuda::Tiling tiling = tiling_of(shape_of(index, general), problem);
-    const Params params(problem, tiling, resources);
+    const Params params(problem, dropout, tiling, resources);
     const uint32_t items = params.even_batch.items;
     const bool even = items > 0 && items <= INT32_MAX && problem.q.rows * params.group.divisor() > cuda::kBandRows;
     const Kind kind = general ? kGeneral : even ? kEven : kPlain;
     const auto launch =
         problem.dtype == HARKEN_FLOAT16 ? launcher<HARKEN_FLOAT16>(kind) : launcher<HARKEN_BFLOAT16>(kind);
     launch(index, params, kind == kEven ? items : tiling.blocks, static_cast<cudaStream_t>(resources.stream));
+  }
+
+  void launch_backward(const cuda::Backward& backward, cudaStream_t stream) const override {
+    const bool general = cuda::needs_general_backward(backward.problem, backward.dropout);
+    const auto launch =
+        (backward.problem.dtype == HARKEN_FLOAT16 ? kBackwardLaunchers<HARKEN_FLOAT16>
+                                                  : kBackwardLaunchers<HARKEN_BFLOAT16>)[general ? 1 : 0];
+    launch(cuda::choose_backward_shape(kBackwardShapes, backward.problem), backward, stream);
+  }
+
+  cuda::BackwardTiling backward_tiling(const Problem& problem, bool /*general*/) const override {
+    const BackwardShape& shape = kBackwardShapes[cuda::choose_backward_shape(kBackwardShapes, problem)];
+    return {shape.rows(), shape.keys, gpu::gpus()[problem.device.index].multiprocessors, cuda::SumOrder::kFragments};
   }
 };
 

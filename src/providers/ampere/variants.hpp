@@ -1,11 +1,11 @@
-// The one table of compiled tile shapes.
+// The tables of compiled tile shapes.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <array>
 
-#include "cuda/launch.hpp"
+#include "cuda/backward.hpp"
 
 namespace harken::ampere {
 
@@ -64,8 +64,31 @@ struct Params : cuda::Launch {
   bool v_aligned = cuda::is_aligned(problem.v);
 };
 
+inline constexpr int kBackwardThreads = 256;
+
+struct BackwardShape {
+  int head_dim;
+  int keys;
+  int held_columns;  // Of K and V, in registers. Shared memory has no room for all of V.
+
+  // Queries in a step: four warps then hold their dq in 32 registers.
+  constexpr int rows() const { return 32 * cuda::kWarpgroupThreads / head_dim; }
+};
+
+inline constexpr std::array kBackwardShapes = {
+    BackwardShape{64, 128, 64},
+#ifndef HARKEN_SMOKE
+    BackwardShape{128, 128, 64},
+#endif
+    BackwardShape{256, 64, 128},
+};
+
+using BackwardParams = cuda::Backward;
+
 // The device is the current one.
 template <harken_dtype kType, Kind kKind>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
+template <harken_dtype kType, bool kGeneral>
+void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 
 }  // namespace harken::ampere

@@ -35,9 +35,13 @@ class Barrier {
     }
   }
 
-  // Likewise, and the phase also lasts until the warp's cp.async copies have landed.
-  HARKEN_DEVICE void arrive_after_copies() {
+  // Before an arrival: the phase also lasts until the warp's cp.async copies have landed.
+  HARKEN_DEVICE void await_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  HARKEN_DEVICE void arrive_after_copies() {
+    await_copies();
     arrive();
   }
 
@@ -79,7 +83,7 @@ class Cursor {
   uint32_t count_ = 0;
 };
 
-// Guards a ring that one warp fills and several read: `full` keeps readers from a buffer until it is written, and
+// Guards a ring that some warps fill and others read: `full` keeps readers from a buffer until it is written, and
 // `empty` keeps the writer from it until every reader has let go.
 template <int kStages>
 struct Ring {
@@ -87,10 +91,10 @@ struct Ring {
   Barrier empty[kStages];
 
   // By one thread. A lane for each stage would be slower: the instruction takes only a uniform address.
-  HARKEN_DEVICE void init(uint32_t reading_warps) {
+  HARKEN_DEVICE void init(uint32_t reading_warps, uint32_t writing_warps = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writing_warps);
       empty[stage].init(reading_warps);
     }
   }
@@ -103,6 +107,19 @@ struct Ring {
 
 // Orders ordinary accesses to shared memory, cp.async among them, with those of box copies and wgmma.
 HARKEN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Adds floats in shared memory to others in global memory. The two waits are for this thread's additions.
+HARKEN_DEVICE void add_in_bulk(float* to, uint32_t from, uint32_t bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+HARKEN_DEVICE void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+HARKEN_DEVICE void wait_for_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 HARKEN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

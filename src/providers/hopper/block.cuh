@@ -8,8 +8,6 @@
 
 namespace harken::hopper {
 
-inline constexpr int kMaxSharedBytes = 227 * 1024;
-
 // The scheduler draws the next item when the loader of K has this many tiles left: in time to hide the draw.
 inline constexpr int kLeadTiles = 2;
 

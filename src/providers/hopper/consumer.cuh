@@ -205,7 +205,9 @@ class Consumer {
   HARKEN_DEVICE cuda::Rescale weigh_scores(int32_t tile, Range unmasked) {
     if constexpr (Config::kGeneral) band().modify(scores_, tile);
     if (!unmasked.contains(tile)) band().mask(scores_, tile);
-    return softmax_.weigh(scores_, params_.scoring.scale_log2);
+    const cuda::Rescale rescale = softmax_.weigh(scores_, params_.scoring.scale_log2);
+    if constexpr (Config::kGeneral) band().drop(scores_, tile);
+    return rescale;
   }
 
   HARKEN_DEVICE void pack_weights() {

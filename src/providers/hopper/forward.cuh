@@ -1,8 +1,6 @@
 // The forward kernel: persistent, one block a multiprocessor, its warps specialised.
 #pragma once
 
-#include <utility>
-
 #include "cuda/fill.cuh"
 #include "cuda/launch.cuh"
 #include "providers/hopper/consumer.cuh"
@@ -57,11 +55,8 @@ void launch(const Params& params, unsigned blocks, cudaStream_t stream) {
 
 template <harken_dtype kType, Kind kKind>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
-  using Element = std::conditional_t<kType == HARKEN_FLOAT16, __half, __nv_bfloat16>;
-  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    ((kIndex == shape ? launch<Config<Element, kIndex, kKind>>(params, blocks, stream) : void()), ...);
-  }
-  (std::make_index_sequence<kShapes.size()>());
+  cuda::with_index<kShapes.size()>(
+      shape, [&](auto index) { launch<Config<cuda::ElementOf<kType>, index, kKind>>(params, blocks, stream); });
 }
 
 }  // namespace harken::hopper

@@ -137,7 +137,9 @@ class KeyLoader {
         const uint32_t first_key = tile * Config::kKeys;
         // A box can be cut short at its end, but not at its start.
         if (!Config::kLean && (source().box_rows == 0 || first_key < static_cast<uint32_t>(in_use_.begin))) {
-          gather(first_key);
+          const bool is_whole = first_key >= static_cast<uint32_t>(in_use_.begin) &&
+                                first_key + Config::kKeys <= static_cast<uint32_t>(in_use_.end);
+          is_whole&& source().compact ? gather_whole(first_key) : gather(first_key);
           continue;
         }
         // Each lane finds one box, so one read of the table serves several tiles.
@@ -209,6 +211,54 @@ class KeyLoader {
     }
     ring().wait_empty(at_);
     gather_rows<Config, Config::kKeys, kMostSlabs>(source(), list, slab_address(0));
+    full().arrive_after_copies();
+  }
+
+  // One warp's instructions limit a gather, and with 32-bit offsets and no dead rows it needs a third as many.
+  HARKEN_DEVICE void gather_whole(uint32_t first_key) {
+    const Source& from = source();
+    const int lane = cuda::lane_index();
+    const uint32_t* table = static_cast<const uint32_t*>(from.table.data) + sequence_ * from.table.sequence_stride;
+    const uint32_t list = cuda::shared_address(shared_.kv_lists[operand_]), last_page = from.rows.pages - 1;
+    uint32_t pages[Config::kKeys / 32], highest = 0;
+#pragma unroll
+    for (int i = 0; i < Config::kKeys / 32; ++i)
+      pages[i] = table[params_.page_size.quotient(first_key + lane + 32 * i)];
+    const uint32_t ahead = first_key + Config::kKeys + 8 * lane;
+    cuda::copy_through_l1_if(ahead < static_cast<uint32_t>(in_use_.end),
+                             cuda::shared_address(&shared_.unread[operand_][lane]),
+                             table + params_.page_size.quotient(ahead));
+#pragma unroll
+    for (int i = 0; i < Config::kKeys / 32; ++i) {
+      highest = larger(highest, pages[i]);
+      cuda::store_shared(list + 4 * (list_index(lane) + 32 * i),
+                         smaller(pages[i], last_page) * static_cast<uint32_t>(from.rows.page_stride >> 3) +
+                             params_.page_size.remainder(first_key + lane + 32 * i) *
+                                 static_cast<uint32_t>(from.rows.row_stride >> 3));
+    }
+    if (__any_sync(cuda::kAllLanes, highest > last_page)) shared_.saw_bad_page = true;
+
+    const uint64_t head = cuda::row_address(from.rows, 0, 0, cuda::uniform(item().kv_head)) + lane % 8 * 16;
+    const int columns = from.rows.columns - lane % 8 * 8;
+    const auto place = [&](int row) { return slab_address(0) + row * kSlabRowBytes + (lane % 8 ^ row) * 16; };
+    const uint32_t to[2] = {place(lane / 8), place(lane / 8 + 4)};
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < Config::kKeys; first += 16) {
+      const uint4 four = cuda::load_shared_16(list + 4 * (first / 32 * 32 + lane / 8 * 8 + first % 32 / 4));
+      const uint32_t offsets[] = {four.x, four.y, four.z, four.w};
+      if (first == 0) ring().wait_empty(at_);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint4* row = cuda::piece_at(head, offsets[i]);
+#pragma unroll
+        for (int slab = 0; slab < kMostSlabs; ++slab) {
+          if (slab >= Config::kSlabsV && operand_ == 1) continue;
+          cuda::copy_async_16(to[i % 2] + (first + i / 2 * 8) * kSlabRowBytes + slab * Config::kKeySlabBytes,
+                              row + 8 * slab, slab * kSlabColumns < columns);
+        }
+      }
+    }
     full().arrive_after_copies();
   }
 

@@ -47,9 +47,14 @@ bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t 
                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+bool is_compact(const Rows& rows, const Indices& table) {
+  return table.given && !table.wide && table.column_stride == 1 && !rows.empty() && is_aligned(rows) &&
+         (rows.page_stride | rows.row_stride) >= 0 && rows.offset(rows.pages - 1, rows.rows - 1, 0) / 8 <= UINT32_MAX;
+}
+
 // `box_rows` is zero where no box fits the tile.
 Source make_source(const Rows& rows, const Indices& table, int32_t box_rows, int32_t box_heads) {
-  Source source{{}, rows, table, 0, divide_up(rows.columns, kSlabColumns), is_aligned(rows)};
+  Source source{{}, rows, table, 0, divide_up(rows.columns, kSlabColumns), is_compact(rows, table), is_aligned(rows)};
   if (box_rows > 0 && source.aligned && rows.pages > 0 && rows.rows > 0 &&
       encode_map(source.map, rows, box_rows, box_heads)) {
     source.box_rows = box_rows;
@@ -68,12 +73,22 @@ int32_t key_box_rows(const Problem& problem, int tile_keys) {
 
 }  // namespace
 
-Params::Params(const Problem& problem, const cuda::Tiling& tiling, const Resources& resources)
-    : Launch(problem, tiling, resources),
+Params::Params(const Problem& problem, const Dropout& dropout, const cuda::Tiling& tiling, const Resources& resources)
+    : Launch(problem, dropout, tiling, resources),
       q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size())),
       kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1),
          make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1)},
       may_gather(problem.window.left != Window::kUnbounded || q.box_rows == 0 || kv[0].box_rows == 0 ||
                  kv[1].box_rows == 0) {}
+
+BackwardParams::BackwardParams(const cuda::Backward& backward)
+    : Backward(backward),
+      q(make_source(problem.q, {}, tiling.rows, 1)),
+      dout(make_source(gradients.dout, {}, tiling.rows, 1)),
+      kv{make_source(problem.k, {}, tiling.keys, 1), make_source(problem.v, {}, tiling.keys, 1)} {
+  if (q.box_rows == 0 || dout.box_rows == 0 || kv[0].box_rows == 0 || kv[1].box_rows == 0) {
+    gpu::check(cudaErrorInvalidValue, "describing q, k, v and dout to the copy engine");
+  }
+}
 
 }  // namespace harken::hopper

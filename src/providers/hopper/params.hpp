@@ -1,9 +1,10 @@
-// What the host hands the forward kernel.
+// What the host hands the kernels.
 #pragma once
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include "cuda/backward.hpp"
 #include "providers/hopper/variants.hpp"
 
 namespace harken::hopper {
@@ -15,20 +16,31 @@ struct Source {
   Indices table;
   int32_t box_rows;  // Of the map. Zero if there is none, and rows are gathered one by one.
   int32_t slabs;     // That hold some column.
+  bool compact;      // Paged and aligned, with a plain int32 table and a pool of under 2^32 pieces of 16 bytes.
   bool aligned;      // Rows are contiguous and start at multiples of 16 bytes.
 };
 
 struct Params : cuda::Launch {
   // For a problem with at least one row of output.
-  Params(const Problem& problem, const cuda::Tiling& tiling, const Resources& resources);
+  Params(const Problem& problem, const Dropout& dropout, const cuda::Tiling& tiling, const Resources& resources);
 
   Source q;
   Source kv[2];
   bool may_gather;
 };
 
+struct BackwardParams : cuda::Backward {
+  // For a problem with queries and keys.
+  explicit BackwardParams(const cuda::Backward& backward);
+
+  Source q, dout;
+  Source kv[2];
+};
+
 // The device is the current one.
 template <harken_dtype kType, Kind kKind>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
+template <harken_dtype kType, bool kGeneral>
+void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 
 }  // namespace harken::hopper

@@ -30,6 +30,9 @@ template <harken_dtype kType>
 constexpr std::array kLaunchers = {launch_forward<kType, kDecode>, launch_forward<kType, kLean>,
                                    launch_forward<kType, kPlain>, launch_forward<kType, kGeneral>};
 
+template <harken_dtype kType>
+constexpr std::array kBackwardLaunchers = {launch_backward<kType, false>, launch_backward<kType, true>};
+
 class HopperProvider final : public cuda::TensorCoreProvider {
  public:
   HopperProvider() : TensorCoreProvider(90, 90) {}
@@ -42,16 +45,29 @@ class HopperProvider final : public cuda::TensorCoreProvider {
     return cuda::workspace_bytes(problem, tiling_of(kShapes[cuda::choose_shape(kShapes, problem)], problem));
   }
 
-  void forward(const Problem& problem, const Resources& resources) const override {
-    const gpu::DeviceGuard guard(problem.device.index);
+ private:
+  void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
     const size_t index = cuda::choose_shape(kShapes, problem);
-    const bool general = cuda::needs_general_kernel(problem);
+    const bool general = cuda::needs_general_kernel(problem, dropout);
     const cuda::Tiling tiling = tiling_of(shape_of(index, general ? kGeneral : kPlain), problem);
-    const Params params(problem, tiling, resources);
+    const Params params(problem, dropout, tiling, resources);
     const auto launch = (problem.dtype == HARKEN_FLOAT16 ? kLaunchers<HARKEN_FLOAT16>
                                                          : kLaunchers<HARKEN_BFLOAT16>)[kind_of(params, general)];
     const uint32_t most_items = params.even_batch.items > 0 ? params.even_batch.items : UINT32_MAX;
     launch(index, params, smaller<uint32_t>(most_items, tiling.blocks), static_cast<cudaStream_t>(resources.stream));
+  }
+
+  void launch_backward(const cuda::Backward& backward, cudaStream_t stream) const override {
+    const bool general = cuda::needs_general_backward(backward.problem, backward.dropout);
+    const auto launch =
+        (backward.problem.dtype == HARKEN_FLOAT16 ? kBackwardLaunchers<HARKEN_FLOAT16>
+                                                  : kBackwardLaunchers<HARKEN_BFLOAT16>)[general ? 1 : 0];
+    launch(cuda::choose_backward_shape(kBackwardShapes, backward.problem), BackwardParams(backward), stream);
+  }
+
+  cuda::BackwardTiling backward_tiling(const Problem& problem, bool general) const override {
+    const BackwardShape shape = backward_shape_of(cuda::choose_backward_shape(kBackwardShapes, problem), general);
+    return {kConsumerRows, shape.keys(), gpu::gpus()[problem.device.index].multiprocessors};
   }
 };
 

@@ -1,4 +1,4 @@
-// The one table of compiled tile shapes, and the rule that picks among them.
+// The tables of compiled tile shapes.
 #pragma once
 
 #include <array>
@@ -11,6 +11,8 @@ namespace harken::hopper {
 using cuda::kSlabColumns;
 using cuda::kSlabRowBytes;
 using cuda::kWarpgroupThreads;
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 // Each consumer has one band of an item.
 inline constexpr int kConsumerRows = cuda::kBandRows;
@@ -53,6 +55,28 @@ constexpr Shape shape_of(size_t index, Kind kind) {
   if (kind == kGeneral) shape.consumers = 2;
   if (kind == kDecode) shape.consumers = 1;
   return shape;
+}
+
+struct BackwardShape {
+  int head_dim;
+  int consumers;
+
+  // One consumer's registers cannot hold dk and dv of a larger head.
+  constexpr bool shares_keys() const { return head_dim > 128; }
+  constexpr int keys() const { return shares_keys() ? kConsumerRows : consumers * kConsumerRows; }
+};
+
+inline constexpr std::array kBackwardShapes = {
+    BackwardShape{64, 3},
+#ifndef HARKEN_SMOKE
+    BackwardShape{128, 2},
+#endif
+    BackwardShape{256, 2},
+};
+
+// A third consumer would leave the general kernel too few registers.
+constexpr BackwardShape backward_shape_of(size_t index, bool general) {
+  return {kBackwardShapes[index].head_dim, general ? 2 : kBackwardShapes[index].consumers};
 }
 
 }  // namespace harken::hopper

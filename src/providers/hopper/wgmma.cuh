@@ -56,6 +56,7 @@ HARKEN_DEVICE void pin(uint32_t (&values)[kCount]) {
                : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+r"(b), "+r"(add), HARKEN_VALUES_##N)
 #define HARKEN_WGMMA_OF_TYPE(N, TYPE)                                                                \
   if constexpr (kForm == Form::kQueriesByKeys) HARKEN_WGMMA(N, TYPE, "a, b, add, 1, 1, 0, 0");       \
+  else if constexpr (kForm == Form::kTransposeByValues) HARKEN_WGMMA(N, TYPE, "a, b, add, 1, 1, 1, 1"); \
   else HARKEN_WGMMA(N, TYPE, "{%0, %1, %2, %3}, b, add, 1, 1, 1")
 #define HARKEN_DEFINE_WGMMA(N)                                                                       \
   template <typename Element, Form kForm>                                                            \
@@ -66,8 +67,9 @@ HARKEN_DEVICE void pin(uint32_t (&values)[kCount]) {
 // clang-format on
 
 enum class Form {
-  kQueriesByKeys,    // a.x and b describe tiles whose rows run along the depth.
-  kWeightsByValues,  // a is a fragment in registers, and b describes a tile whose columns run along the depth.
+  kQueriesByKeys,      // a.x and b describe tiles whose rows run along the depth.
+  kWeightsByValues,    // a is a fragment in registers, and b describes a tile whose columns run along the depth.
+  kTransposeByValues,  // a.x and b describe tiles whose columns run along the depth.
 };
 
 // d = a * b, plus d if `add`.

@@ -1,0 +1,91 @@
+// How an item of the backward pass is drawn, takes its turn at dq, and stores its dk and dv.
+#pragma once
+
+#include "cuda/backward.hpp"
+#include "cuda/ptx.cuh"
+
+namespace harken::cuda {
+
+// By one thread. Only running blocks draw, so the item that another waits for is always under way.
+template <typename Config>
+HARKEN_DEVICE BackwardItem draw_item(const Backward& backward) {
+  const Problem& problem = backward.problem;
+  const uint32_t all_tiles = backward.tally->tiles, number = atomicAdd(&backward.tally->items_drawn, 1);
+  const uint32_t index = number / backward.parts;
+  if (index >= all_tiles) return {};
+  KeyTile tile;
+  if (problem.packed()) {
+    tile = backward.tiles[index];
+  } else {
+    const uint32_t heads = problem.k.heads,
+                   tiles = count_key_tiles(dense_sequence(problem, 0), problem.window, Config::kKeys);
+    const Place place = TileOrder(problem.sequences * heads, tiles, 0, gridDim.x, backward.turns != nullptr)[index];
+    tile = {static_cast<int32_t>(place.unit / heads), static_cast<int32_t>(place.unit % heads),
+            static_cast<int32_t>(place.row_tile)};
+  }
+  return backward_item(problem, tile, {Config::kRows, Config::kKeys, 0}, number % backward.parts, backward.parts);
+}
+
+// The rows of q, dout and dq that a step works on.
+template <typename Config>
+struct Step {
+  HARKEN_DEVICE Step(const Backward& backward, const BackwardItem& item, int32_t step)
+      : head(item.kv_head * backward.group.divisor() + backward.group.remainder(step)),
+        first_query(backward.group.quotient(step) * Config::kRows),
+        queries(smaller(item.sequence.q_len - first_query, Config::kRows)) {}
+
+  // By one thread, for a deterministic pass. The turn ends with end_turn, once the additions are complete.
+  HARKEN_DEVICE uint32_t* wait_for_turn(const Backward& backward, const BackwardItem& item, int half) const {
+    uint32_t* turn = backward.turn(item.sequence, head, first_query / Config::kRows, Config::kRows) + half;
+    const uint32_t own = turn_of(item, backward.problem.window, first_query, Config::kKeys);
+    while (load_acquire(turn) != own) {
+    }
+    return turn;
+  }
+
+  uint32_t head;
+  int32_t first_query, queries;
+};
+
+HARKEN_DEVICE void end_turn(uint32_t* turn) { count_release(turn, UINT32_MAX); }
+
+// A warp's 16 keys of dk or else dv, from `column` on. `key` is this lane's first in the item's tile.
+template <typename Element, int kValues>
+HARKEN_DEVICE void store_key_gradient(const Backward& backward, const BackwardItem& item, bool is_dk, int key,
+                                      int column, const float (&values)[kValues]) {
+  const Rows& gradient = is_dk ? backward.gradients.dk : backward.gradients.dv;
+  const Rows& sums = is_dk ? backward.dk_sums : backward.dv_sums;
+  const float factor =
+      is_dk ? backward.problem.scale : backward.dropout_gain / (1 << weight_shift(std::is_same_v<Element, __half>));
+  const int lane = lane_index();
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const bool live = key + 8 * row < item.keys.size();
+    const int64_t own_row = int64_t{item.sequence.k_begin} + item.keys.begin + key + 8 * row;
+    const auto at = [&](int matrix, int i) { return values[4 * matrix + 2 * row + i] * factor; };
+    if (sums.data != nullptr) {
+      const int first = column + lane % 4 * 2, columns = live ? sums.columns - first : 0;
+      float* to = static_cast<float*>(sums.data) + first +
+                  sums.offset(item.part * gradient.pages + item.sequence.k_page, own_row, item.kv_head);
+#pragma unroll
+      for (int matrix = 0; matrix < kValues / 4; ++matrix) {
+        if (8 * matrix < columns) *reinterpret_cast<float2*>(to + 8 * matrix) = {at(matrix, 0), at(matrix, 1)};
+      }
+      continue;
+    }
+    // Neighbouring lanes swap pairs, so that a row's four lanes write a whole sector.
+    const bool odd = lane % 2 == 1;
+    const int first = column + lane % 2 * 8 + lane / 2 % 2 * 4, columns = live ? gradient.columns - first : 0;
+    uint16_t* to =
+        static_cast<uint16_t*>(gradient.data) + gradient.offset(item.sequence.k_page, own_row, item.kv_head) + first;
+#pragma unroll
+    for (int matrix = 0; matrix < kValues / 4; matrix += 2) {
+      const uint32_t left = pack<Element>(at(matrix, 0), at(matrix, 1));
+      const uint32_t right = pack<Element>(at(matrix + 1, 0), at(matrix + 1, 1));
+      const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      if (8 * matrix < columns) *reinterpret_cast<uint2*>(to + 8 * matrix) = {odd ? other : left, odd ? right : other};
+    }
+  }
+}
+
+}  // namespace harken::cuda

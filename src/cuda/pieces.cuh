@@ -1,0 +1,95 @@
+// Kernels that pass over rows of 16-bit elements, with a thread for every eight columns. Any strides give the same
+// bits.
+#pragma once
+
+#include "cuda/launch.hpp"
+#include "cuda/ptx.cuh"
+#include "gpu/row_kernel.cuh"
+
+namespace harken::cuda {
+
+inline constexpr int kPassThreads = 256;
+
+// Columns past a row's end read as zeros, and are not written.
+struct Piece {
+  float values[8] = {};
+};
+
+class PieceTensor {
+ public:
+  PieceTensor(const Rows& rows, harken_dtype dtype)
+      : rows(rows), is_fp16_(dtype == HARKEN_FLOAT16), aligned_(is_aligned(rows)) {}
+
+  HARKEN_DEVICE Piece read(gpu::HeadRow place, int column) const {
+    Bits bits = {};
+    const uint16_t* from = address(place, column);
+    if (aligned_ && column < rows.columns) bits = *reinterpret_cast<const Bits*>(from);
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (!aligned_ && column + i < rows.columns) bits.bits[i] = from[i * rows.column_stride];
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) piece.values[i] = is_fp16_ ? gpu::Float16::decode(bits.bits[i]) : bits.get(i);
+    return piece;
+  }
+
+  HARKEN_DEVICE void write(gpu::HeadRow place, int column, const Piece& piece) const {
+    Bits bits;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float value = piece.values[i];
+      bits.bits[i] = is_fp16_ ? gpu::Float16::encode(value) : __bfloat16_as_ushort(__float2bfloat16(value));
+    }
+    uint16_t* to = address(place, column);
+    if (aligned_) {
+      if (column < rows.columns) *reinterpret_cast<Bits*>(to) = bits;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (column + i < rows.columns) to[i * rows.column_stride] = bits.bits[i];
+    }
+  }
+
+  Rows rows;
+
+ private:
+  using Bits = gpu::Pack<gpu::BFloat16>;
+
+  HARKEN_DEVICE uint16_t* address(gpu::HeadRow place, int column) const {
+    return static_cast<uint16_t*>(rows.data) + rows.offset(place.page, place.row, place.head) +
+           column * rows.column_stride;
+  }
+
+  bool is_fp16_, aligned_;
+};
+
+// A team is the power of two of threads that covers a row.
+HARKEN_HOST_DEVICE int team_shift(const Rows& rows) { return ceil_log2(divide_up(rows.columns, 8)); }
+
+// Calls body(place, column) for each of this thread's pieces.
+template <typename Body>
+HARKEN_DEVICE void for_pieces(const Rows& rows, Body body) {
+  const int shift = team_shift(rows);
+  const int64_t count = gpu::count_head_rows(rows), teams = int64_t{gridDim.x} * kPassThreads >> shift;
+#pragma unroll 1
+  for (int64_t index = (int64_t{blockIdx.x} * kPassThreads + threadIdx.x) >> shift; index < count; index += teams) {
+    body(gpu::nth_head_row(rows, index), static_cast<int>(threadIdx.x & ((1 << shift) - 1)) * 8);
+  }
+}
+
+HARKEN_DEVICE float sum_over_team(const Rows& rows, float value) {
+  const int size = 1 << team_shift(rows);
+  const unsigned team = kAllLanes >> (32 - size) << (lane_index() & -size);
+  for (int step = 1; step < size; step *= 2) value += __shfl_xor_sync(team, value, step);
+  return value;
+}
+
+inline int64_t blocks_for(const Rows& rows) {
+  constexpr int64_t kMostBlocks = 1 << 13;  // Several waves on any GPU. Past it, threads take several pieces each.
+  return clamped<int64_t>(divide_up<int64_t>(gpu::count_head_rows(rows) << team_shift(rows), kPassThreads), 1,
+                          kMostBlocks);
+}
+
+}  // namespace harken::cuda

@@ -1,0 +1,105 @@
+// The integer logic of the GPU's backward pass, against brute force.
+#include "cuda/backward_work.hpp"
+
+#include <gmock/gmock.h>
+
+#include <map>
+#include <random>
+#include <vector>
+
+namespace harken::cuda {
+namespace {
+
+constexpr BackwardTiling kTiling = {.rows = 4, .keys = 6, .blocks = 10};
+
+Problem random_problem(std::mt19937& random) {
+  const auto below = [&](uint32_t end) { return static_cast<int32_t>(random() % end); };
+  const auto bound = [&] { return below(3) == 0 ? Window::kUnbounded : below(12); };
+  Problem problem;
+  problem.sequences = 1;
+  problem.q = {.pages = 1, .rows = below(30), .heads = 1 + below(3)};
+  problem.k = {.pages = 1, .rows = below(30), .heads = 1};
+  problem.window = {bound(), bound()};
+  return problem;
+}
+
+int count_visible(const Problem& problem, int32_t row_tile, Range keys) {
+  int count = 0;
+  for (int32_t query = row_tile * kTiling.rows; query < smaller((row_tile + 1) * kTiling.rows, problem.q.rows);
+       ++query) {
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      const int64_t distance = key - (query + problem.k.rows - problem.q.rows);
+      count += -problem.window.left <= distance && distance <= problem.window.right ? 1 : 0;
+    }
+  }
+  return count;
+}
+
+// Returns the visible pairs that its steps cover.
+int check_item(const Problem& problem, const BackwardItem& item, std::map<int32_t, uint32_t>& turns) {
+  int covered = 0;
+  for (int32_t step = item.steps.begin; step < item.steps.end; ++step) {
+    const int32_t row_tile = step / problem.group_size(), visible = count_visible(problem, row_tile, item.keys);
+    const int32_t queries = smaller(problem.q.rows - row_tile * kTiling.rows, kTiling.rows);
+    EXPECT_GT(visible, 0);
+    EXPECT_EQ(item.unmasked.contains(step), visible == queries * kTiling.keys);
+    EXPECT_EQ(turn_of(item, problem.window, row_tile * kTiling.rows, kTiling.keys), turns[step]++);
+    covered += visible;
+  }
+  return covered;
+}
+
+TEST(BackwardItems, CoverEachVisiblePairOnceAndTakeConsecutiveTurns) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const Problem problem = random_problem(random);
+    const uint32_t parts = 1 + random() % 4;
+    const uint32_t tiles = count_key_tiles(dense_sequence(problem, 0), problem.window, kTiling.keys);
+    std::map<int32_t, uint32_t> turns;
+    int uncovered = 0;
+    for (int32_t row_tile = 0; row_tile * kTiling.rows < problem.q.rows; ++row_tile) {
+      uncovered += problem.group_size() * count_visible(problem, row_tile, {0, problem.k.rows});
+    }
+    for (uint32_t number = 0; number < tiles * parts; ++number) {
+      const KeyTile tile = {0, 0, static_cast<int32_t>(number / parts)};
+      uncovered -= check_item(problem, backward_item(problem, tile, kTiling, number % parts, parts), turns);
+    }
+    ASSERT_EQ(uncovered, 0) << "trial " << trial;
+  }
+}
+
+TEST(TileOrder, HasEveryHeadsTilesInAscendingOrder) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const uint32_t heads = 1 + random() % 40, tiles = 1 + random() % 30;
+    const TileOrder order(heads, tiles, random() % 30, kTiling.blocks, trial % 2 == 0);
+    std::vector<uint32_t> next(heads);
+    for (uint32_t index = 0; index < heads * tiles; ++index)
+      ASSERT_EQ(order[index].row_tile, next.at(order[index].unit)++);
+    ASSERT_THAT(next, testing::Each(tiles));
+  }
+}
+
+TEST(CountParts, CutsOnlyLongTilesThatAreTooFew) {
+  const auto parts = [](int32_t queries, int32_t keys) {
+    Problem problem;
+    problem.sequences = 1;
+    problem.q = {.pages = 1, .rows = queries, .heads = 1};
+    problem.k = {.pages = 1, .rows = keys, .heads = 1};
+    return count_parts(problem, kTiling);
+  };
+  EXPECT_EQ(parts(4000, 120), 1);
+  EXPECT_EQ(parts(4000, 12), 10);
+  EXPECT_EQ(parts(40, 12), 1);
+  EXPECT_EQ(parts(0, 0), 1);
+}
+
+TEST(SequenceAt, SkipsEmptySequences) {
+  const std::vector<int32_t> starts = {2, 4, 4, 4, 7, 9};
+  std::vector<int32_t> found(11);
+  for (int32_t row = 0; row < 11; ++row) found[row] = sequence_at({starts.data(), 1, 0, true}, 5, row);
+  EXPECT_THAT(found, testing::ElementsAre(0, 0, 0, 0, 3, 3, 3, 4, 4, 4, 4));
+}
+
+}  // namespace
+}  // namespace harken::cuda
