@@ -34,14 +34,16 @@ def _in_memory(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.clone() if gradient._is_zerotensor() else gradient.to_dense().resolve_neg()
 
 
+def refuse_second_derivative(_ctx: Any, *_incoming: torch.Tensor) -> None:
+    raise Unsupported("harken has no second derivatives, and this result depends on the gradient of attention")
+
+
 class _NoDerivative(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, gradient: torch.Tensor, *_sources: torch.Tensor | None) -> torch.Tensor:
         return gradient.detach()
 
-    @staticmethod
-    def backward(_ctx: Any, *_incoming: torch.Tensor) -> None:
-        raise Unsupported("harken has no second derivatives, and this result depends on the gradient of attention")
+    backward = staticmethod(refuse_second_derivative)
 
 
 def attend(tensors: tuple[Any, ...], options: Options, provider: str | None, deterministic: bool, dry_run: bool) -> Any:
@@ -101,12 +103,16 @@ class Merge(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, dout: torch.Tensor, dlse: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        out_a, lse_a, out_b, lse_b = saved
-        # A side that has seen nothing has no weight, and its `out` may hold anything.
-        seen_a, seen_b = lse_a != -torch.inf, lse_b != -torch.inf
-        weight_a, weight_b = (lse_a - lse_b).sigmoid().where(seen_a, 0), (lse_b - lse_a).sigmoid().where(seen_b, 0)
-        gap = (dout * (out_a.float() - out_b)).sum(-1).mT
-        shift = (weight_a * weight_b * gap).where(seen_a & seen_b, 0)
-        dout_a, dout_b = (dout * weight.mT[..., None] for weight in (weight_a, weight_b))
-        gradients = dout_a, weight_a * dlse + shift, dout_b, weight_b * dlse - shift
+        gradients = merge_gradients(saved, dout, dlse)
         return None, *(x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True))
+
+
+def merge_gradients(states: Any, dout: torch.Tensor, dlse: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    out_a, lse_a, out_b, lse_b = states
+    # A side that has seen nothing has no weight, and its `out` may hold anything.
+    seen_a, seen_b = lse_a != -torch.inf, lse_b != -torch.inf
+    weight_a, weight_b = (lse_a - lse_b).sigmoid().where(seen_a, 0), (lse_b - lse_a).sigmoid().where(seen_b, 0)
+    gap = (dout * (out_a.float() - out_b)).sum(-1).mT
+    shift = (weight_a * weight_b * gap).where(seen_a & seen_b, 0)
+    dout_a, dout_b = (dout * weight.mT[..., None] for weight in (weight_a, weight_b))
+    return dout_a, weight_a * dlse + shift, dout_b, weight_b * dlse - shift

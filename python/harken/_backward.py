@@ -1,13 +1,14 @@
 """Attention and its gradients on PyTorch tensors, without autograd."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from harken import _native
-from harken._forward import Options
-from harken._frameworks import framework_of
+from harken._forward import OUT, Options
+from harken._frameworks import Framework, framework_of
 
 
 class Results(NamedTuple):
@@ -33,25 +34,36 @@ class Attention:
     options: Options
     provider: str | None
     deterministic: bool
+    framework_of: Callable[[type], Framework] = framework_of
 
     def require_backward(self, tensors: tuple[Any, ...]) -> None:
         """Raises now whatever the backward pass would raise after a whole forward pass of a model."""
-        _native.backward(framework_of, tensors, self.options, self.provider, None)
+        _native.backward(self.framework_of, tensors, self.options, self.provider, None)
 
     def forward(self, tensors: tuple[Any, ...]) -> Results:
-        return Results(*_native.forward(framework_of, tensors, self.options, self.provider, False))
+        return Results(*_native.forward(self.framework_of, tensors, self.options, self.provider, False))
 
     def backward(
         self, tensors: tuple[Any, ...], results: Results, dout: torch.Tensor, dlse: torch.Tensor | None = None
     ) -> Gradients:
         """The out and lse of `results` may have been merged over further keys."""
-        q, k, v, _, slopes, sink, *rest = tensors
-        dq = q.new_empty(q.shape)
+        q, k, v, _, _, sink, *_ = tensors
         dk, dv = (None if x is None else q.new_empty(x.shape) for x in (k, v))
         dsink = None if sink is None else q.new_empty(sink.shape, dtype=torch.float32)
-        stacked = [x for x in (dq, dk, dv) if x is not None]
+        gradients = Gradients(q.new_empty(q.shape), dk, dv, dsink)
+        self.backward_into(gradients, tensors, results, dout, dlse)
+        return gradients
+
+    def backward_into(
+        self,
+        gradients: Gradients,
+        tensors: tuple[Any, ...],
+        results: Results,
+        dout: torch.Tensor,
+        dlse: torch.Tensor | None,
+    ) -> None:
+        stacked = [x for x in gradients[:3] if x is not None]
         parts = stacked if len(stacked) == 3 else (*stacked[:-1], *stacked[-1].unbind(-3))
-        gradients = (results.lse, results.seed, dout, dlse, *parts, dsink, self.deterministic)
-        inputs = (q, k, v, results.out, slopes, sink, *rest)
-        _native.backward(framework_of, inputs, self.options, self.provider, gradients)
-        return Gradients(dq, dk, dv, dsink)
+        arguments = (results.lse, results.seed, dout, dlse, *parts, gradients.sink, self.deterministic)
+        inputs = (*tensors[:OUT], results.out, *tensors[OUT + 1 :])
+        _native.backward(self.framework_of, inputs, self.options, self.provider, arguments)

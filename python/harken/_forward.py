@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from harken import _arguments, _native
 from harken._frameworks import framework_of
+from harken._traced import is_traced
 
 NO_WINDOW = (-1, -1)
 _DEFAULT_INVARIANCE = "batch"
@@ -88,6 +89,14 @@ def forward(
         dropout_p,
         return_attn_probs,
     )
+    if is_traced(tensors[0]) and not dry_run:
+        from harken.torch import _tracing  # It imports PyTorch.
+
+        if native is _native.forward:
+            result = _tracing.attend(tensors, Options(*options), provider, deterministic)
+        else:
+            result = _tracing.attend_to_cache(tensors, Options(*options), provider)
+        return result[: 3 if return_attn_probs else 2] if wants_lse else result[0]
     needs_gradient = False
     if native is _native.forward and tensors[BLOCK_TABLE] is None:
         framework = framework_of(type(tensors[0]))

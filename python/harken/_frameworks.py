@@ -14,6 +14,10 @@ from harken._workspace import Workspace, Workspaces
 Export = tuple[object, bool]
 
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for CUDA's stream 0.
+NO_GRADIENT = (
+    "requires a gradient, which this call cannot give: only q, k, v and learnable_sink get one, in PyTorch calls"
+    " without pages or a cache. Detach it, or use torch.no_grad()"
+)
 
 
 def _unreadable(name: str, error: Exception) -> InvalidArgument:
@@ -137,10 +141,7 @@ class PyTorch(Framework):
         if tensor.device.type not in ("cpu", "cuda", "meta", GPU_NAME):
             raise Unsupported(f"{name} is on {tensor.device}, for which this build of harken has no provider")
         if self.records(tensor):
-            raise Unsupported(
-                f"{name} requires a gradient, which this call cannot give: only q, k, v and learnable_sink get one, in"
-                " PyTorch calls without pages or a cache. Detach it, or use torch.no_grad()"
-            )
+            raise Unsupported(f"{name} {NO_GRADIENT}")
         if tensor.is_neg():
             raise InvalidArgument(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
 

@@ -5,6 +5,7 @@ from typing import cast
 from harken import _arguments, _native
 from harken._attention import Tensor
 from harken._frameworks import framework_of
+from harken._traced import is_traced
 
 
 def reshape_and_cache_flash(
@@ -28,7 +29,13 @@ def reshape_and_cache_flash(
         provider: A name from `providers()`, to use that provider or fail.
     """
     name = None if provider is None else _arguments.provider(provider)
-    _native.scatter(framework_of, (key, value, key_cache, value_cache, slot_mapping), name)
+    tensors = (key, value, key_cache, value_cache, slot_mapping)
+    if is_traced(key):
+        from harken.torch import _tracing  # It imports PyTorch.
+
+        _tracing.scatter(tensors, name)
+    else:
+        _native.scatter(framework_of, tensors, name)
 
 
 def merge_attn_states(
@@ -44,6 +51,10 @@ def merge_attn_states(
         provider: A name from `providers()`, to use that provider or fail.
     """
     name = None if provider is None else _arguments.provider(provider)
+    if is_traced(out_a):
+        from harken.torch import _tracing  # It imports PyTorch.
+
+        return _tracing.merge((out_a, lse_a, out_b, lse_b), name)
     if framework_of(type(out_a)).records(out_a, lse_a, out_b, lse_b):
         from harken._autograd import Merge  # It imports PyTorch.
 

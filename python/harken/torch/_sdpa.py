@@ -1,0 +1,129 @@
+"""harken in place of the kernels of PyTorch's flash-attention operators, which SDPA's flash backend calls.
+
+These operators align masks bottom right, as harken does. SDPA aligns them top left, and so keeps causal calls with
+unequal lengths away from this backend. Results have the strides that PyTorch's compiler expects of the operators.
+"""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harken import _arguments, _native
+from harken._backward import Attention, Gradients, Results
+from harken._errors import Unsupported
+from harken._forward import Options
+from harken.torch._framework import framework_of
+
+
+def _options(dropout_p: float, is_causal: bool, scale: float | None, left: int | None, right: int | None) -> Options:
+    left, right = -1 if left is None else left, -1 if right is None else right
+    dropout_p = _arguments.probability("dropout_p", dropout_p)
+    return Options(scale, 0.0, is_causal, left, right, wants_lse=True, dropout_p=dropout_p)
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """aten::_flash_attention_forward."""
+    if return_debug_mask:
+        raise Unsupported("return_debug_mask is True; harken gives the mask only through its own return_attn_probs")
+    if os.environ.get("HARKEN_PROVIDER") == "aten":
+        raise Unsupported("HARKEN_PROVIDER is aten, which borrows the operator that harken is standing in for")
+    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
+        for name, tensor in (("seqused_k", seqused_k), ("alibi_slopes", alibi_slopes), ("block_table", block_table)):
+            if tensor is not None:
+                raise Unsupported(f"{name} is given in a call with gradients, but PyTorch's backward operator lacks it")
+    _arguments.hint("num_splits", num_splits)
+    if out is None:
+        out = _empty_out(query, value)
+    tensors = (
+        query, key, value, out, alibi_slopes, None, block_table, None, cum_seq_q, cum_seq_k, seqused_k, max_q, max_k
+    )  # fmt: skip
+    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
+    _, lse, _, seed = _native.forward(framework_of, tensors, options, None, False)
+    rng_state = query.new_empty(2, dtype=torch.uint64) if seed is None else seed.view(torch.uint64)
+    return out, lse, rng_state, query.new_empty((), dtype=torch.uint64), query.new_empty(0)
+
+
+def _empty_out(query: Tensor, value: Tensor) -> Tensor:
+    if query.shape[-1] == value.shape[-1]:
+        return torch.empty_like(query)
+    outermost_first = sorted(range(query.ndim), key=lambda axis: -query.stride(axis))
+    shape = (*query.shape[:-1], value.shape[-1])
+    return torch.empty_permuted(shape, outermost_first, dtype=query.dtype, device=query.device)
+
+
+def forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """aten::_flash_attention_forward_no_dropout_inplace."""
+    if dropout_p := arguments[7]:
+        raise Unsupported(f"dropout_p is {dropout_p}, but this operator returns no seed for a backward pass")
+    return forward(*arguments, **options, out=out)[1]
+
+
+def backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    rng_state: Tensor,
+    _unused: Tensor,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """aten::_flash_attention_backward."""
+    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
+    attention = Attention(options, None, torch.are_deterministic_algorithms_enabled(), framework_of)
+    tensors = (query, key, value, None, None, None, None, None, cum_seq_q, cum_seq_k, None, max_q, max_k)
+    results = Results(out, logsumexp, seed=rng_state.view(torch.int64) if dropout_p else None)
+    dq, dk, dv = map(torch.empty_like, (query, key, value))
+    attention.backward_into(Gradients(dq, dk, dv, None), tensors, results, grad_out, grad_logsumexp)
+    return dq, dk, dv
+
+
+class Activation:
+    """Holds the operators for one dispatch key until it is removed. PyTorch's registry makes and removes it."""
+
+    def __init__(self, dispatch_key: str = "CUDA") -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self._library.impl("_flash_attention_forward", forward, dispatch_key)
+            self._library.impl("_flash_attention_backward", backward, dispatch_key)
+            if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):
+                self._library.impl("_flash_attention_forward_no_dropout_inplace", forward_into, dispatch_key)
+
+    def remove(self) -> None:
+        # Dropping the last reference would do the same, but only if it is the last.
+        self._library._destroy()
