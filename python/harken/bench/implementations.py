@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -52,12 +53,19 @@ def _flash_interface(dense: Callable[..., Any], packed: Callable[..., Any] | Non
     return call
 
 
+def _import_peer(name: str) -> ModuleType:
+    if getattr(import_module(name.partition(".")[0]), "HARKEN_STAND_IN", False):
+        raise Unsupported("the installed flash-attn is harken's stand-in, so harken would be timed against itself")
+    return import_module(name)
+
+
 def _flash_module(name: str) -> Implementation:
-    module = import_module(name)
+    module = _import_peer(name)
     return partial(_flash_interface, module.flash_attn_func, module.flash_attn_varlen_func)
 
 
 def _harken(inputs: Inputs, **options: Any) -> Call:
+    options |= inputs.modifiers
     if inputs.case.layout != "paged":
         dense, packed = partial(harken.flash_attn_func, **options), partial(harken.flash_attn_varlen_func, **options)
         return _flash_interface(dense, packed, inputs)
@@ -170,7 +178,7 @@ def _load_custom(spec: str) -> Implementation:
     if not module or not name:
         raise InvalidArgument(f"--peer is {spec!r}; expected module:function")
     try:
-        function = getattr(import_module(module), name)
+        function = getattr(_import_peer(module), name)
     except Exception as error:  # Importing runs the user's code.
         raise InvalidArgument(f"--peer {spec} cannot be loaded: {describe_error(error)}") from error
     if not callable(function):
