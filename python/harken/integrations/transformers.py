@@ -1,0 +1,159 @@
+"""harken as an attention implementation of Hugging Face transformers: see docs/transformers.md."""
+
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from torch import Tensor
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+import harken
+from harken import InvalidArgument, Unsupported
+from harken.integrations import _masks
+from harken.integrations._layout import Layout, Packing, Shape, Window
+
+__all__ = ["register"]
+
+NAME = "harken"
+OLDEST = "5.27"
+
+# A model passes every keyword of its forward pass down to attention. These would change the result.
+REFUSED = {
+    "position_bias": "adds a bias to the scores",
+    "head_mask": "scales the weights",
+    "sinks": "gives each token its own sink",
+    "indices": "picks keys for each query",
+    "block_indices": "picks keys for each query",
+    "block_table": "belongs to transformers' own flash kernels",
+}
+
+
+def register() -> None:
+    """Makes `attn_implementation="harken"` available. Calling it again does nothing."""
+    if Version(transformers.__version__).release < Version(OLDEST).release:
+        raise Unsupported(f"transformers is version {transformers.__version__}; harken needs {OLDEST} or later")
+    transformers.AttentionInterface.register(NAME, _attention)
+    transformers.AttentionMaskInterface.register(NAME, _masks.from_function)
+    _admit_to_continuous_batching()
+
+
+@cache
+def _admit_to_continuous_batching() -> None:
+    """The manager has no registry: this method replaces or refuses every name that is not transformers' own."""
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @wraps(switch)
+    def keep_harken(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation != NAME:
+            switch(manager, model, *args, **kwargs)
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = keep_harken  # type: ignore[method-assign, assignment]
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Layout | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: int | None = None,
+    max_length_k: int | None = None,
+    deterministic: bool | None = None,
+    output_attentions: bool | None = None,
+    **others: object,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: from [B, H, S, D] to [B, S, H, Dv]."""
+    if output_attentions:
+        raise Unsupported('output_attentions needs the weights, which harken never stores; use "eager" attention')
+    for name, effect in REFUSED.items():
+        if others.get(name) is not None:
+            raise Unsupported(f"{type(module).__name__} passes {name}, which {effect}; harken cannot express that")
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if torch.is_autocast_enabled(q.device.type):  # harken's cache call would not cast them.
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    size = q.shape[0], q.shape[1], k.shape[1]
+
+    # As in eager attention, a mask has the last word: `is_causal` and `sliding_window` only restate it.
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        layout = Layout(size, _window(causal, sliding_window))
+    elif isinstance(attention_mask, Layout):
+        layout = attention_mask
+        if layout.extent != size and (layout.packing is not None or layout.window != (-1, -1)):
+            raise InvalidArgument(f"attention_mask is for (batch, queries, keys) = {layout.extent}, not {size}")
+    else:
+        layout = _masks.from_tensor(attention_mask, size)
+
+    packing, spans = layout.packing, layout.spans
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if cu_seq_lens_q is None or cu_seq_lens_k is None:
+            raise InvalidArgument("cu_seq_lens_q and cu_seq_lens_k need each other")
+        given = Packing(
+            None, None, cu_seq_lens_q, cu_seq_lens_k, None, max_length_q or size[1], max_length_k or size[2]
+        )
+        packing, spans = given if attention_mask is None else _intersect(given, packing, size), None
+
+    options: dict[str, Any] = {
+        "softmax_scale": scaling,
+        "window_size": layout.window,
+        "softcap": softcap or 0.0,
+        "learnable_sink": s_aux,
+    }
+    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, s_aux))
+    if spans is not None and not needs_gradient and not dropout:  # Reads a padded or static cache where it lies.
+        first, end = spans[0].to(q.device), spans[1].to(q.device)
+        return harken.flash_attn_with_kvcache(q, k, v, cache_leftpad=first, cache_seqlens=end, **options), None
+
+    options["dropout_p"] = dropout
+    options["deterministic"] = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    if packing is None:
+        return harken.flash_attn_func(q, k, v, **options), None
+    return _attend_packed(q, k, v, packing, options), None
+
+
+def _window(causal: bool, sliding_window: int | tuple[int, int] | None) -> Window:
+    """In transformers a pair means what it does in harken, while one number counts the query's own key too."""
+    if isinstance(sliding_window, int):
+        sliding_window = sliding_window - 1, sliding_window - 1
+    left, right = sliding_window or (-1, -1)
+    return left, 0 if causal else right
+
+
+def _intersect(given: Packing, masked: Packing | None, size: Shape) -> Packing:
+    """Cuts the batch wherever the caller or the mask does. A cut made twice is an empty sequence, which is legal."""
+    batch, queries, keys = size
+    if queries != keys or (masked is not None and (masked.queries is not None or masked.keys is not None)):
+        raise Unsupported("cu_seq_lens_q and cu_seq_lens_k cannot be combined with padding or with cached keys")
+    device = given.starts_q.device
+    cuts = torch.arange(batch + 1, device=device) * queries if masked is None else masked.starts_q.to(device)
+    starts_q, starts_k = (torch.cat([starts, cuts]).sort().values for starts in (given.starts_q, given.starts_k))
+    return Packing(None, None, starts_q, starts_k, None, given.longest_q, given.longest_k)
+
+
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: dict[str, Any]) -> Tensor:
+    # The layers of one model may be on several devices.
+    queries, keys, starts_q, starts_k, lengths_k = (None if x is None else x.to(q.device) for x in packing[:5])
+
+    def pack(x: Tensor, tokens: Tensor | None) -> Tensor:
+        return x.flatten(0, 1) if tokens is None else x[tokens // x.shape[1], tokens % x.shape[1]]
+
+    sequences = starts_q, starts_k, packing.longest_q, packing.longest_k
+    out: Tensor = harken.flash_attn_varlen_func(
+        pack(q, queries), pack(k, keys), pack(v, keys), *sequences, seqused_k=lengths_k, **options
+    )
+    if queries is not None:
+        out = out.new_zeros(q.shape[0] * q.shape[1], *out.shape[1:]).index_copy(0, queries, out)
+    return torch.unflatten(out, 0, q.shape[:2])

@@ -1,0 +1,1 @@
+"""harken inside the real transformers package, and the example engine."""
