@@ -37,19 +37,19 @@ double utilisation(const Schedule& schedule, int threads) {
     run(schedule.unit(index), schedule.unit(index).sequence.k_len);
   for (const SplitUnit& split : schedule.split_units()) {
     for (int32_t chunk = split.chunks.end - 1; chunk >= split.chunks.begin; --chunk) {
-      run(split.unit, std::min<int64_t>(chunk_start(chunk + 1), split.unit.sequence.k_len) - chunk_start(chunk));
+      run(split.unit, std::min<int64_t>(Chunks::start(chunk + 1), split.unit.sequence.k_len) - Chunks::start(chunk));
     }
   }
   return std::reduce(busy.begin(), busy.end()) / (threads * std::ranges::max(busy));
 }
 
 TEST(CpuSchedule, ChunksAreWholeTilesAndCoverEveryKey) {
-  EXPECT_EQ(chunk_start(0), 0);
-  EXPECT_EQ(chunk_start(160), int64_t{1} << 31);
+  EXPECT_EQ(Chunks::start(0), 0);
+  EXPECT_EQ(Chunks::start(160), int64_t{1} << 31);
   for (int32_t chunk = 0; chunk < 160; ++chunk) {
-    EXPECT_EQ(chunk_start(chunk) % kTileKeys, 0);
-    EXPECT_EQ(chunk_of(chunk_start(chunk)), chunk);
-    EXPECT_EQ(chunk_of(chunk_start(chunk + 1) - 1), chunk);
+    EXPECT_EQ(Chunks::start(chunk) % kTileKeys, 0);
+    EXPECT_EQ(Chunks::of(Chunks::start(chunk)), chunk);
+    EXPECT_EQ(Chunks::of(Chunks::start(chunk + 1) - 1), chunk);
   }
 }
 

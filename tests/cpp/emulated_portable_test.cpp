@@ -43,7 +43,7 @@ TEST_P(Portable, EveryOption) {
 
 // Alone it is split, and among 32 that share its pages it is walked whole.
 TEST_P(Portable, ASplitDecodeHasTheBitsOfAWholeOne) {
-  const auto keys = static_cast<int32_t>(portable::chunk_start(1)) + 18;
+  const auto keys = static_cast<int32_t>(portable::Chunks::start(1)) + 18;
   const Problem alone = paged({{1, keys}}, 1, 2, 8, 8);
   const auto split = run(alone);
   expect_right(alone, split);
@@ -143,10 +143,10 @@ INSTANTIATE_TEST_SUITE_P(, Portable,
                          });
 
 TEST(PortableChunks, AreWholeTilesAndCoverEveryKey) {
-  for (int32_t chunk = 0; chunk <= portable::chunk_of(INT32_MAX); ++chunk) {
-    EXPECT_EQ(portable::chunk_start(chunk) % portable::kTileKeys, 0);
-    EXPECT_EQ(portable::chunk_of(portable::chunk_start(chunk)), chunk);
-    EXPECT_EQ(portable::chunk_of(portable::chunk_start(chunk + 1) - 1), chunk);
+  for (int32_t chunk = 0; chunk <= portable::Chunks::of(INT32_MAX); ++chunk) {
+    EXPECT_EQ(portable::Chunks::start(chunk) % portable::kTileKeys, 0);
+    EXPECT_EQ(portable::Chunks::of(portable::Chunks::start(chunk)), chunk);
+    EXPECT_EQ(portable::Chunks::of(portable::Chunks::start(chunk + 1) - 1), chunk);
   }
 }
 

@@ -43,7 +43,8 @@ class Attention {
   void join_chunks(float* partials) {
     const Partial total = partial_at(partials);
     const size_t size = partial_floats(unit_.rows(), problem_.v.columns);
-    for (int32_t chunk = 1; chunk < chunks_of(keys_).size(); ++chunk) total.fold(partial_at(partials + chunk * size));
+    for (int32_t chunk = 1; chunk < Chunks::covering(keys_).size(); ++chunk)
+      total.fold(partial_at(partials + chunk * size));
     finish(total);
   }
 
@@ -69,7 +70,7 @@ class Attention {
   // Folding into an empty total is exact, so the first chunk is the total.
   Partial over_all_chunks() {
     const Partial total = partial_at(scratch_.total), later = partial_at(scratch_.chunk);
-    const Range chunks = chunks_of(keys_);
+    const Range chunks = Chunks::covering(keys_);
     over_chunk(chunks.begin, total);
     for (int32_t chunk = chunks.begin + 1; chunk < chunks.end; ++chunk) {
       over_chunk(chunk, later);
@@ -80,8 +81,8 @@ class Attention {
 
   void over_chunk(int32_t chunk, const Partial& partial) {
     partial.clear();
-    const int64_t end = smaller<int64_t>(chunk_start(chunk + 1), keys_.end);
-    for (start_ = larger<int64_t>(chunk_start(chunk), round_down(keys_.begin, kTileKeys)); start_ < end;
+    const int64_t end = smaller<int64_t>(Chunks::start(chunk + 1), keys_.end);
+    for (start_ = larger<int64_t>(Chunks::start(chunk), round_down(keys_.begin, kTileKeys)); start_ < end;
          start_ += kTileKeys) {
       const Range keys = within_tile(keys_, start_);
       k_.locate(start_, keys);

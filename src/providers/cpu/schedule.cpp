@@ -143,7 +143,7 @@ Unit Schedule::unit_of(const Cut& cut, int64_t index) const {
 // Makes units as large as `share` allows. A sequence of few rows is cut by keys first, which repeats no reading.
 void Schedule::add(const Sequence& sequence, double share) {
   const int64_t rows = rows_of(sequence);
-  const Range chunks = chunks_of(sequence.keys_in_use(problem_.window));
+  const Range chunks = Chunks::covering(sequence.keys_in_use(problem_.window));
   const bool splits = rows <= kFewRows && chunks.size() > 1;
   const double heads_in_share = share * (splits ? chunks.size() : 1) / cost_of(problem_, sequence, rows);
   Cut cut{sequence};

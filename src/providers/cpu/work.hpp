@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/chunking.hpp"
 #include "core/sequence.hpp"
 #include "core/training.hpp"
 
@@ -19,19 +20,7 @@ inline constexpr int kFewRows = 128;    // The most rows of a unit that has seve
 
 // A chunk of keys starts from an empty softmax, and chunks are folded in ascending order. They are 512 keys wide up to
 // key 8,192 and then double with each doubling of the position, so that there are never more than 160.
-inline int32_t chunk_of(int32_t key) {
-  const int doublings = larger(floor_log2(key | 1) - 12, 0);
-  return 8 * doublings + (key >> (9 + doublings));
-}
-
-inline int64_t chunk_start(int32_t chunk) {
-  const int doublings = larger(chunk / 8 - 1, 0);
-  return int64_t{chunk - 8 * doublings} << (9 + doublings);
-}
-
-inline Range chunks_of(Range keys) {
-  return keys.empty() ? Range{} : Range{chunk_of(keys.begin), chunk_of(keys.end - 1) + 1};
-}
+using Chunks = Chunking<9, 3>;
 
 // The same rows of some KV heads of one sequence. Row r is head r % group_size of the group, at query r / group_size.
 struct Unit {

@@ -96,7 +96,7 @@ void launch_all(const Params& params, void* stream) {
 }  // namespace
 
 size_t workspace_bytes(const Problem& problem) {
-  const bool may_split = may_be_short(problem) && problem.capacity() > chunk_start(1);
+  const bool may_split = may_be_short(problem) && problem.capacity() > Chunks::start(1);
   const size_t result_bytes = (2 + groups_for(problem.v.columns) * kQuad) * sizeof(float);
   return plan_bytes(problem) + (may_split ? size_t{kSlots} * kThreads * result_bytes : 0);
 }

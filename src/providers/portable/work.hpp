@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/chunking.hpp"
 #include "core/sequence.hpp"
 
 namespace harken::portable {
@@ -39,28 +40,14 @@ HARKEN_HOST_DEVICE int64_t unit_rows(const Problem& problem, const Sequence& seq
   return int64_t{sequence.q_len} * problem.group_size();
 }
 
-// A chunk of keys is a softmax of its own, and chunks are folded in ascending order whoever walks them. The first two
-// runs of them have 1 << kChunkBits keys each, and each later run doubles that.
-inline constexpr int kChunkBits = 9;
-inline constexpr int kRunBits = 5;
-inline constexpr int kChunkRun = 1 << kRunBits;
-
-HARKEN_HOST_DEVICE int32_t chunk_of(int32_t key) {
-  const int doublings = larger(floor_log2(key | 1) - kRunBits - kChunkBits, 0);
-  return kChunkRun * doublings + (key >> (kChunkBits + doublings));
-}
-
-HARKEN_HOST_DEVICE int64_t chunk_start(int32_t chunk) {
-  const int doublings = larger(chunk / kChunkRun - 1, 0);
-  return int64_t{chunk - kChunkRun * doublings} << (kChunkBits + doublings);
-}
+// A chunk of keys is a softmax of its own, and chunks are folded in ascending order whoever walks them.
+using Chunks = Chunking<9, 5>;
 
 // Of a sequence of short tiles; empty if it is not cut. A tall tile has no registers for a fold, so under token
 // invariance, where both must agree, nothing is cut.
 HARKEN_HOST_DEVICE Range chunks_of(const Problem& problem, const Sequence& sequence) {
-  const Range keys = sequence.keys_in_use(problem.window);
-  if (keys.empty() || problem.invariance == HARKEN_INVARIANCE_TOKEN) return {};
-  return {chunk_of(keys.begin), chunk_of(keys.end - 1) + 1};
+  if (problem.invariance == HARKEN_INVARIANCE_TOKEN) return {};
+  return Chunks::covering(sequence.keys_in_use(problem.window));
 }
 
 // A fold joins the chunks of one tile of a split sequence.
