@@ -197,7 +197,8 @@ HARKEN_API harken_status harken_kvcache_workspace(const harken_kvcache_args* arg
 HARKEN_API harken_status harken_kvcache_provider(const harken_kvcache_args* args, const harken_options* options,
                                                  const harken_context* context, const char** provider);
 
-/* The same three for the backward pass, which writes dq, dk, dv and dsink. */
+/* The same three for the backward pass, which writes dq, dk, dv and dsink. Its workspace also depends on the options
+ * and on the strides and alignment of the tensors, so ask with the very arguments of the call. */
 HARKEN_API harken_status harken_backward(const harken_backward_args* args, const harken_options* options,
                                          const harken_context* context);
 HARKEN_API harken_status harken_backward_workspace(const harken_backward_args* args, const harken_options* options,

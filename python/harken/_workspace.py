@@ -1,4 +1,4 @@
-"""Workspaces: the device memory in which a call keeps partial results and rotated queries."""
+"""Workspaces: the device memory in which a call keeps partial results, rotated queries and sums of gradients."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harken._control import Memory
 
-# A larger one is mostly a long prefill's queries, whose time hides an allocation.
+# A larger one is for a long prefill or backward pass, whose time hides an allocation.
 MOST_KEPT_BYTES = 2**27
 
 

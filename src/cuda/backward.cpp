@@ -36,9 +36,13 @@ class Allotter {
   size_t used_ = 0;
 };
 
-// A tensor map holds no negative stride.
+// A tensor map holds positive strides below 2^40 bytes.
 bool loads_in_place(const Rows& rows) {
-  return rows.empty() || (is_aligned(rows) && (rows.page_stride | rows.row_stride | rows.head_stride) >= 0);
+  const auto fits = [](int32_t extent, int64_t stride) {
+    return extent == 1 || (stride > 0 && stride < (int64_t{1} << 39));
+  };
+  return rows.empty() || (is_aligned(rows) && fits(rows.pages, rows.page_stride) && fits(rows.rows, rows.row_stride) &&
+                          fits(rows.heads, rows.head_stride));
 }
 
 }  // namespace

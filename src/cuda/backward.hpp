@@ -54,7 +54,7 @@ struct Backward {
     return turns + 2 * (head * turns_per_head + row_of(sequence, 0) / tile_rows + sequence.index + row_tile);
   }
 
-  Problem problem;  // Its q, k and v, and dout, are copies in the workspace if the caller's rows are not wide.
+  Problem problem;  // Its q, k and v, and dout, are copies in the workspace if the caller's cannot be loaded in place.
   Gradients gradients;
   Dropout dropout;
   float dropout_gain;

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kPassThreads) finish(const __grid_constant__ B
                                                        const PieceTensor dk, const PieceTensor dv) {
   const Problem& problem = backward.problem;
   const Gradients& gradients = backward.gradients;
-  const float factor = problem.packed() && backward.tally->has_fault != 0 ? __builtin_nanf("") : 1.0F;
+  const float factor = backward.tally->has_fault != 0 ? __builtin_nanf("") : 1.0F;
   for (int64_t head = blockIdx.x; gradients.dsink != nullptr && head < problem.q.heads; head += gridDim.x) {
     const float sum = sum_sink_gradient(backward, static_cast<int32_t>(head));
     if (threadIdx.x == 0) gradients.dsink[head * gradients.dsink_stride] = sum * factor;

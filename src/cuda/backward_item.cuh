@@ -6,7 +6,7 @@
 
 namespace harken::cuda {
 
-// By one thread. Only running blocks draw, so the item that another waits for is always under way.
+// By one thread. Only running blocks draw, and each takes its items in order, so the earliest item left never waits.
 template <typename Config>
 HARKEN_DEVICE BackwardItem draw_item(const Backward& backward) {
   const Problem& problem = backward.problem;

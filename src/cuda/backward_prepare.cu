@@ -22,6 +22,11 @@ __device__ void list_key_tiles(const Backward& backward) {
     return count_key_tiles(sequence, problem.window, backward.tiling.keys);
   };
 
+  if (!problem.packed()) {  // Equal sequences need no list.
+    const uint32_t tiles = sequences * heads * tiles_of(dense_sequence(problem, 0));
+    if (threadIdx.x == 0) *backward.tally = {.tiles = tiles, .items_drawn = 0, .has_fault = 0};
+    return;
+  }
   if (threadIdx.x < 32) class_starts[threadIdx.x] = 0;
   __syncthreads();
   bool has_fault = false;
@@ -41,7 +46,7 @@ __device__ void list_key_tiles(const Backward& backward) {
     *backward.tally = {.tiles = has_fault ? 0 : total, .items_drawn = 0, .has_fault = has_fault};
   }
   __syncthreads();
-  if (has_fault || !problem.packed()) return;
+  if (has_fault) return;
 
   for (uint32_t first = threadIdx.x / 32 * 32; first < sequences; first += kPassThreads) {
     const uint32_t own = first + lane_index();
@@ -83,7 +88,7 @@ __device__ void write_notes(const Backward& backward, gpu::HeadRow place, float 
   *backward.note(kMaskNotes + 1, place.head, row) = __uint_as_float(mask.salt());
 }
 
-__global__ void __launch_bounds__(kPassThreads)
+__global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     prepare(const __grid_constant__ Backward backward, const PieceTensor out, const PieceTensor dout) {
   if (blockIdx.x == 0) list_key_tiles(backward);
   for_pieces(out.rows, [&](gpu::HeadRow place, int column) {

@@ -9,6 +9,8 @@
 namespace harken::cuda {
 
 inline constexpr int kPassThreads = 256;
+// On a multiprocessor. Left to choose, ptxas spills registers to fit a fifth.
+inline constexpr int kPassBlocks = 4;
 
 // Columns past a row's end read as zeros, and are not written.
 struct Piece {

@@ -45,7 +45,7 @@ class QueryScores {
 };
 
 // What does not fit in an s_dmask that is too small is left out.
-__global__ void __launch_bounds__(kPassThreads)
+__global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     signed_weights(const __grid_constant__ Problem problem, const Dropout dropout, const PieceTensor q,
                    const PieceTensor k) {
   const Rows& s_dmask = dropout.s_dmask;

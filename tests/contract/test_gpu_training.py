@@ -101,3 +101,41 @@ def test_a_long_sequence_needs_memory_in_proportion_and_loses_no_accuracy(gpu_tr
     torch.testing.assert_close(
         v.grad[:, 9999:], dout[:, 9999:] * (2**17 / (2**17 - 9999)), rtol=torch.finfo(q.dtype).eps * 2, atol=0
     )
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_inputs_expanded_over_the_batch_and_heads(gpu_trainer, name):
+    batch = random_batch(gpu_trainer, [(90, 140)] * 2)
+    call, dout = to_device(gpu_trainer, dense(batch)), incoming(batch)[0]
+    expanded = call[name][:1, :, :1].expand_as(call[name])
+
+    def found(tensor):
+        leaves = {key: x.detach().requires_grad_() for key, x in (call | {name: tensor}).items() if key in "qkv"}
+        out = harken.flash_attn_func(**leaves, deterministic=True, provider=gpu_trainer.provider)
+        return torch.autograd.grad(out, list(leaves.values()), dout.cuda().view(out.shape))
+
+    assert all(map(same_bits, found(expanded), found(expanded.contiguous())))
+
+
+def test_a_batch_of_no_sequences_has_zero_gradients(gpu_trainer):
+    q, k, v = (torch.randn(9, 2, 64, device="cuda", dtype=gpu_trainer.dtype, requires_grad=True) for _ in range(3))
+    starts = torch.zeros(1, dtype=torch.int32, device="cuda")
+    out = harken.flash_attn_varlen_func(q, k, v, starts, starts, 0, 0, provider=gpu_trainer.provider)
+    assert not any(x.any() for x in torch.autograd.grad(out, (q, k, v), torch.ones_like(out)))
+
+
+@pytest.mark.parametrize("lengths", [[(900, 100)], [(2, 9000)]], ids=["cut-tiles", "chunked-keys"])
+def test_deterministic_dropout_where_work_is_split(gpu_trainer, lengths):
+    batch = random_batch(gpu_trainer, lengths, (4, 1), dropout_p=0.3)
+    call, dout = packed(batch) | {"deterministic": True}, incoming(batch)[0]
+    torch.manual_seed(0)
+    kept = ~harken.flash_attn_varlen_func(**to_device(gpu_trainer, call), return_attn_probs=True)[2].signbit().cpu()
+    torch.manual_seed(0)
+    assert_close(gpu_trainer, batch, gradients(gpu_trainer, call, dout), plain_gradients(batch, dout, kept=kept))
+
+
+def test_a_small_dout_keeps_the_bound(gpu_trainer):
+    """Most gradients of the scores are then subnormal in float16."""
+    batch = random_batch(gpu_trainer, [(256, 256)])
+    dout = incoming(batch)[0] * 2**-9
+    assert_close(gpu_trainer, batch, gradients(gpu_trainer, packed(batch), dout), plain_gradients(batch, dout))

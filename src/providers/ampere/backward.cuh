@@ -113,7 +113,7 @@ class KeyGradients {
     if (backward_.turns != nullptr && threadIdx.x == 0) cuda::end_turn(shared_.turns[(step + 1) & 1]);
   }
 
-  // The warps with dv have time to spare, in which one thread of each does a chore.
+  // The warps with dv have time to spare, so three of them plan ahead, end a turn and await the next.
   HARKEN_DEVICE void do_chores(int32_t step, bool is_first) const {
     const uint32_t thread = cuda::thread_index();
     if (thread == 0) shared_.plan(backward_, step - 2);

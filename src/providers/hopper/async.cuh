@@ -108,6 +108,9 @@ struct Ring {
 // Orders ordinary accesses to shared memory, cp.async among them, with those of box copies and wgmma.
 HARKEN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for global memory.
+HARKEN_DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Adds floats in shared memory to others in global memory. The two waits are for this thread's additions.
 HARKEN_DEVICE void add_in_bulk(float* to, uint32_t from, uint32_t bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),

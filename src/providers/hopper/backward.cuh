@@ -92,6 +92,7 @@ HARKEN_DEVICE void add_to_sums(const cuda::Backward& backward, BackwardShared<Co
       const cuda::Step<Config> step(backward, item, index);
       const bool leads = cuda::lane_index() == 0;
       uint32_t* turn = leads && backward.turns != nullptr ? step.wait_for_turn(backward, item, half) : nullptr;
+      if (turn != nullptr) fence_async_proxy_global();
       __syncwarp();
       shared.sums_full[consumer].wait(parity);
       parity ^= 1;
@@ -108,6 +109,7 @@ HARKEN_DEVICE void add_to_sums(const cuda::Backward& backward, BackwardShared<Co
       shared.sums_free[next].arrive();
       if (turn != nullptr) {
         wait_for_bulk_writes();
+        fence_async_proxy_global();
         cuda::end_turn(turn);
       }
       __syncwarp();

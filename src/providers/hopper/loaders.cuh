@@ -139,7 +139,11 @@ class KeyLoader {
         if (!Config::kLean && (source().box_rows == 0 || first_key < static_cast<uint32_t>(in_use_.begin))) {
           const bool is_whole = first_key >= static_cast<uint32_t>(in_use_.begin) &&
                                 first_key + Config::kKeys <= static_cast<uint32_t>(in_use_.end);
-          is_whole&& source().compact ? gather_whole(first_key) : gather(first_key);
+          if (is_whole && source().compact) {
+            gather_whole(first_key);
+          } else {
+            gather(first_key);
+          }
           continue;
         }
         // Each lane finds one box, so one read of the table serves several tiles.
