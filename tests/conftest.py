@@ -9,6 +9,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--random-calls", type=int, default=10, help="seeded random calls for each provider and type")
+
+
 @pytest.fixture(autouse=True)
 def _default_environment(monkeypatch):
     monkeypatch.delenv("HARKEN_PROVIDER", raising=False)

@@ -12,6 +12,7 @@ from harken import InvalidArgument
 
 NO_WINDOW = (-1, -1)
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+MODIFIERS = ("softcap", "alibi", "sinks")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Case:
     window: tuple[int, int] = NO_WINDOW
     backward: bool = False
     dtype: str = "bfloat16"
+    sharpness: float = 1.0  # The standard deviation of the scores.
+    modifier: str = ""  # One of MODIFIERS. The name then ends in a plus sign and that word.
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -75,10 +78,12 @@ def select(
 ) -> dict[str, list[Case]]:
     """The named suites and shapes, or every forward GPU suite if there are none.
 
-    CPU suites come in every type and others in bfloat16, unless `dtypes` says otherwise.
+    CPU suites come in every type and others in their cases' own, unless `dtypes` says otherwise.
     """
+    from harken.bench import random_suite  # It imports this module.
+
     for_gpus, for_cpus = suites(), suites("cpu-workloads.json")
-    known = for_gpus | for_cpus
+    known = for_gpus | random_suite.suites() | for_cpus
     if causal and not shapes:
         raise InvalidArgument("--causal applies to --shape; a suite sets its own masks")
     for option, names, expected in (("--suite", suite_names, known), ("--dtype", dtypes, ELEMENT_BYTES)):
@@ -92,7 +97,10 @@ def select(
 
     typed = {}
     for name, cases in selected.items():
-        for dtype in dtypes or (ELEMENT_BYTES if name in for_cpus else [Case.dtype]):
+        if not dtypes and name not in for_cpus:
+            typed[name] = cases
+            continue
+        for dtype in dtypes or ELEMENT_BYTES:
             suffix = f"-{dtype}" if name in for_cpus or dtype != Case.dtype else ""
             typed[name + suffix] = [
                 replace(case, name=case.name + suffix, suite=name + suffix, dtype=dtype) for case in cases

@@ -2,6 +2,7 @@
 
 import random
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -10,6 +11,7 @@ from harken.check.accuracy import Expected, worst_out_share
 
 SAMPLED_ROWS = 30  # Of each sampled sequence, beside its first and last.
 MODEL_CONTEXT = 131_072
+SOFTCAP = 5.0  # Low enough that a call which ignored it would fail the check.
 
 
 class WrongOutputError(Exception):
@@ -34,7 +36,14 @@ class Inputs:
         self.cu_seqlens_q = integers([0, *accumulate(case.q_lens)])
         self.cu_seqlens_k = integers([0, *accumulate(case.k_lens)])
         self.seqused_k = integers(list(case.k_lens))
-        self.q = normal(sum(case.q_lens), case.heads_q)
+        self.q = normal(sum(case.q_lens), case.heads_q).mul_(case.sharpness)
+        heads = torch.arange(1, case.heads_q + 1, device=device) / case.heads_q
+        modifiers: dict[str, dict[str, Any]] = {
+            "softcap": {"softcap": SOFTCAP},
+            "alibi": {"alibi_slopes": 2 ** (-8 * heads)},
+            "sinks": {"learnable_sink": 8 * heads},
+        }
+        self.modifiers = modifiers.get(case.modifier, {})
         if case.layout == "paged":
             positions = torch.arange(self.max_k, device=device)
             used = positions < self.seqused_k[:, None]
@@ -87,7 +96,7 @@ class Sample:
             queries = torch.tensor(sorted({0, q_len - 1, *rng.choices(range(q_len), k=SAMPLED_ROWS)}), device=q.device)
             keys = slice(k_starts[sequence], k_starts[sequence + 1])
             rows.append(q_starts[sequence] + queries)
-            terms.append(_attend(q[rows[-1]], k[keys], v[keys], queries + k_len - q_len, case.bounds))
+            terms.append(_attend(q[rows[-1]], k[keys], v[keys], queries + k_len - q_len, inputs))
         self._q, self._dtype = inputs.q, case.dtype
         self._rows = torch.cat(rows)
         self._expected = Expected(*(torch.cat(term).cpu().numpy() for term in zip(*terms, strict=True)))
@@ -109,18 +118,26 @@ def _describe(tensor: torch.Tensor) -> str:
 
 
 def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor, bounds: tuple[int, int]
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor, inputs: Inputs
 ) -> list[torch.Tensor]:
     """The fields of `Expected`, for queries at the given positions among one sequence's keys."""
     grouped = q.double().reshape(len(q), k.shape[1], -1, q.shape[-1])
     scores = torch.einsum("ihgd,jhd->ihgj", grouped, k.double()) * q.shape[-1] ** -0.5
     offsets = (torch.arange(len(k), device=k.device) - positions[:, None])[:, None, None]
+    bounds, modifiers, per_head = inputs.case.bounds, inputs.modifiers, (k.shape[1], -1, 1)
     hidden = (offsets < -bounds[0]) | (offsets > bounds[1])
+    if softcap := modifiers.get("softcap"):
+        scores = softcap * torch.tanh(scores / softcap)
     masked = scores.masked_fill(hidden, -torch.inf)
-    weights = masked.softmax(-1).nan_to_num()  # A row that sees no key is zero.
+    if "alibi_slopes" in modifiers:
+        masked -= modifiers["alibi_slopes"].view(per_head) * offsets.abs()
+    lse = masked.logsumexp(-1, keepdim=True)
+    if "learnable_sink" in modifiers:
+        lse = lse.logaddexp(modifiers["learnable_sink"].view(per_head))
+    weights = (masked - lse).exp().nan_to_num()  # A row that sees no key is zero.
     terms = (
         torch.einsum("ihgj,jhd->ihgd", weights, v.double()),
-        masked.logsumexp(-1),
+        lse[..., 0],
         torch.einsum("ihgj,jh->ihg", weights.square(), v.double().square().sum(-1)).sqrt(),
         scores.abs().masked_fill(hidden, 0.0).amax(-1),
     )

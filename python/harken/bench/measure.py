@@ -9,7 +9,7 @@ from harken.bench.backward import GradientSample
 from harken.bench.cases import Case
 from harken.bench.implementations import Implementation, prepared
 from harken.bench.inputs import Inputs, Sample, WrongOutputError
-from harken.bench.results import Latency, Result, Status, describe_error
+from harken.bench.results import Latency, Result, Status, describe_error, is_harken
 from harken.bench.timing import PEAK_MARGIN, Call, Clock, Peak
 
 
@@ -22,6 +22,8 @@ def measure(case: Case, implementations: Mapping[str, Implementation], clock: Cl
         replays = {}
         for name, prepare in implementations.items():
             try:
+                if case.modifier and not is_harken(name):
+                    raise Unsupported("a modifier's cost is measured against harken without it")
                 replays[name] = _checked_replay(prepared(prepare, inputs), sample, clock)
             except Exception as error:  # One implementation's failure must not cost the others their times.
                 results[name] = _refusal(case, name, error)

@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 from rich.console import Console
 
+from harken.bench.cases import MODIFIERS
 from harken.bench.results import Result, Status, speed_up
 from harken.terminal import plain_table
 
@@ -28,6 +29,7 @@ def print_suite(console: Console, results: Sequence[Result]) -> None:
     table.add_row("geometric mean", *(_mean(column) for column in zip(*rows, strict=True)), style="bold")
     console.print()
     console.print(table)
+    _print_modifier_costs(console, [cells[case, subject] for case in cases])
 
     notes: dict[str, list[str]] = {}
     for result in results:
@@ -38,6 +40,15 @@ def print_suite(console: Console, results: Sequence[Result]) -> None:
     for note, names in notes.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         console.print(note if len(names) == len(cases) else f"{note} ({names[0]}{more})")
+
+
+def _print_modifier_costs(console: Console, results: Sequence[Result]) -> None:
+    seconds = {result.case.name: result.latency.seconds for result in results if result.latency}
+    for modifier in MODIFIERS:
+        twins = {name: name.replace(f"+{modifier}", "") for name in seconds if f"+{modifier}" in name}
+        if ratios := {name: seconds[name] / seconds[twin] for name, twin in twins.items() if twin in seconds}:
+            mean, worst = geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
+            console.print(f"{modifier}: {mean - 1:+.0%}, and at worst {ratios[worst] - 1:+.0%} ({worst})")
 
 
 def _microseconds(result: Result) -> float | None:
