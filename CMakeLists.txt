@@ -70,10 +70,12 @@ if(harken_built_providers MATCHES "hopper|ampere")
 endif()
 
 add_library(harken SHARED $<TARGET_OBJECTS:harken_core>)
-target_include_directories(harken PUBLIC include)
+add_library(harken::harken ALIAS harken)
+target_include_directories(harken PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(harken PRIVATE harken_core)
 target_link_options(harken PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" LINKER:-z,defs)
 set_target_properties(harken PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+include(cmake/install.cmake)
 
 if(HARKEN_PYTHON)
   add_subdirectory(python/binding)

@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 # Passed even when empty, so that $(BUILD) does not remember an earlier run's.
 OPTIONS := HARKEN_PROVIDERS HARKEN_VENDOR HARKEN_VENDOR_ROOT HARKEN_ARCHS HARKEN_SMOKE HARKEN_WERROR HARKEN_TESTS
 # Without isolation the tools stay where they are, and a second build compiles only what changed.
-INSTALL = $(BIN)/pip install --no-build-isolation --config-settings=build-dir=$(BUILD) \
+BUILT_HERE = --no-build-isolation --config-settings=build-dir=$(BUILD) \
 	$(foreach option,$(OPTIONS),--config-settings='cmake.define.$(option)=$($(option))')
+INSTALL = $(BIN)/pip install $(BUILT_HERE)
 sources = $(shell git ls-files --cached --others --exclude-standard $(1))
 
 CMAKE = $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja
@@ -22,13 +23,17 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 NEW_CLANG := $(abspath $(BUILD))-hip/clang
 AARCH64 := --toolchain $(abspath cmake/aarch64.cmake) --install-prefix $(abspath $(BUILD))-aarch64/googletest
 
-.PHONY: run develop test test-install test-sanitizers test-aarch64 test-hip test-memcheck lint
+.PHONY: run wheel develop test test-install test-sanitizers test-aarch64 test-hip test-memcheck lint
 
 run: $(VENV)/build-tools
 	$(INSTALL) .
 	$(BIN)/python examples/paged.py
 
-develop: HARKEN_TESTS := ON
+wheel: $(VENV)/build-tools
+	rm -f dist/harken-*.whl
+	$(BIN)/pip wheel $(BUILT_HERE) --no-deps --wheel-dir dist .
+
+develop test-install: HARKEN_TESTS := ON
 develop: $(VENV)/build-tools
 	$(INSTALL) '.[dev]'
 
@@ -36,7 +41,7 @@ test: develop
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/pytest $(PYTEST_ARGS)
 
-test-install: develop
+test-install: develop wheel
 	$(BIN)/pytest tests/install
 
 test-sanitizers: $(VENV)/build-tools

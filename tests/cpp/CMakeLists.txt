@@ -52,3 +52,9 @@ if(HARKEN_CUDA)
   add_test(NAME strict_nvcc COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/strict_nvcc_test.sh
     ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc.sh ${CMAKE_CUDA_COMPILER})
 endif()
+
+# The examples are built with the host's plain compiler, which cannot use a foreign or instrumented library.
+if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  add_test(NAME installed_library COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/installed_test.sh
+    ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/examples/native $<BOOL:${HARKEN_CUDA}>)
+endif()

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import harken
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 
 DESCRIBE = """
@@ -17,6 +19,8 @@ import harken
 assert harken.__file__.startswith(sys.prefix), harken.__file__
 assert importlib.util.find_spec("torch") is None
 assert "Tag: cp310-abi3-" in importlib.metadata.distribution("harken").read_text("WHEEL")
+for name in ("py.typed", "_native.pyi"):
+    assert (importlib.resources.files("harken") / name).is_file(), name
 for name in ("workloads.json", "cpu-workloads.json", "h100-peers.csv"):
     assert (importlib.resources.files("harken.bench") / name).read_text().count("\\n") > 1, name
 print(*(provider.name for provider in harken.providers()))
@@ -38,29 +42,39 @@ def hide_nvcc(environment, folder):
         environment.pop(name, None)
 
 
-@pytest.mark.parametrize(
-    ("source", "nvcc"),
-    [(str(CHECKOUT), False), (f"git+{CHECKOUT.as_uri()}", True)],
-    ids=["checkout-without-nvcc", "git-url-with-nvcc"],
-)
-def test_pip_install(source, nvcc, tmp_path):
-    if nvcc and not shutil.which("nvcc"):
-        pytest.skip("nvcc is not on PATH")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HARKEN_", "PYTHONPATH"))}
-    if nvcc:
-        environment["HARKEN_SMOKE"] = "1"
-    else:
-        hide_nvcc(environment, tmp_path)
+def install_and_run(source, folder, environment):
+    """The providers of the installed package."""
 
     def run(program, *arguments):
-        command = [tmp_path / "venv" / "bin" / program, *arguments]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        command = [folder / "venv" / "bin" / program, *arguments]
+        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    venv.create(tmp_path / "venv", with_pip=True)
-    run("pip", "install", source)
-
-    assert run("python", "-c", DESCRIBE).split() == ["hopper", "ampere", "portable"] * nvcc + ["cpu", "reference"]
+    venv.create(folder / "venv", with_pip=True)
+    run("pip", "install", "--no-compile", source)
     assert "reference" in run("harken", "info")
-    run("python", shutil.copy(CHECKOUT / "examples" / "paged.py", tmp_path))
+    run("python", shutil.copy(CHECKOUT / "examples" / "paged.py", folder))
+    return run("python", "-c", DESCRIBE).split()
+
+
+@pytest.fixture
+def environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith(("HARKEN_", "PYTHONPATH"))}
+
+
+def test_the_wheel(tmp_path, environment):
+    (wheel,) = CHECKOUT.glob("dist/harken-*.whl")  # From `make wheel`.
+    assert wheel.stat().st_size <= 30e6
+    assert install_and_run(wheel, tmp_path, environment) == [provider.name for provider in harken.providers()]
+
+
+def test_the_checkout_without_nvcc(tmp_path, environment):
+    hide_nvcc(environment, tmp_path)
+    assert install_and_run(CHECKOUT, tmp_path, environment) == ["cpu", "reference"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
+def test_the_git_url_as_a_smoke_build(tmp_path, environment):
+    environment |= {"HARKEN_SMOKE": "1", "HARKEN_PROVIDERS": "hopper"}
+    assert install_and_run(f"git+{CHECKOUT.as_uri()}", tmp_path, environment) == ["hopper", "reference"]
