@@ -10,6 +10,7 @@ from harken._traced import is_traced
 
 NO_WINDOW = (-1, -1)
 _DEFAULT_INVARIANCE = "batch"
+_PLAIN_BOUND = 2**30
 OUT, SLOPES, SINK, BLOCK_TABLE, MAX_SEQLEN_Q = 3, 4, 5, 6, 11  # Places among a call's tensors.
 
 
@@ -35,6 +36,15 @@ class DryRun:
     provider: object
 
 
+def _window(value: Any) -> tuple[int, int]:
+    """Plain bounds pass unconverted. That is quicker, and lets a compiler keep them symbolic."""
+    if type(value) is tuple and len(value) == 2:
+        left, right = value
+        if type(left) is type(right) is int and -1 <= left < _PLAIN_BOUND and -1 <= right < _PLAIN_BOUND:
+            return left, right
+    return _arguments.window(value)
+
+
 def forward(
     native: Callable[..., Any],
     form: int,
@@ -54,6 +64,7 @@ def forward(
 
     A GPU call has microseconds to spend here, so the usual types and values pass without a function call.
     """
+    traced = is_traced(tensors[0])
     if softmax_scale is not None and type(softmax_scale) is not float:
         softmax_scale = _arguments.number("softmax_scale", softmax_scale)
     if type(softcap) is not float:
@@ -63,7 +74,10 @@ def forward(
         deterministic = _arguments.flag("deterministic", deterministic)
         return_attn_probs = _arguments.flag("return_attn_probs", return_attn_probs)
         return_softmax_lse = _arguments.flag("return_softmax_lse", return_softmax_lse)
-    left, right = NO_WINDOW if window_size is NO_WINDOW else _arguments.window(window_size)
+    if not traced and window_size is NO_WINDOW:  # PyTorch 2.11 cannot trace `is` between tuples.
+        left = right = -1
+    else:
+        left, right = _window(window_size)
     invariance_code = 0 if invariance is _DEFAULT_INVARIANCE else _arguments.invariance(invariance)
     if type(dropout_p) is not float or dropout_p:
         dropout_p = _arguments.probability("dropout_p", dropout_p)
@@ -89,7 +103,7 @@ def forward(
         dropout_p,
         return_attn_probs,
     )
-    if is_traced(tensors[0]) and not dry_run:
+    if traced and not dry_run:
         from harken.torch import _tracing  # It imports PyTorch.
 
         if native is _native.forward:

@@ -12,15 +12,20 @@ from harken._backward import Attention, Results
 from harken._errors import InvalidArgument
 from harken.torch._calls import AttentionCall, CacheCall, parameters
 from harken.torch._framework import framework_of, seeded
+from harken.torch._inductor import mend_view_offsets
 from harken.torch._shapes import empty_lse, empty_s_dmask, out_shape
 
 _LIBRARY = torch.library.Library("harken", "DEF")
 
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    def mend_and_fake(*arguments: Any) -> Any:
+        mend_view_offsets()
+        return fake(*arguments)
+
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"harken::{name}", fake, lib=_LIBRARY)
+    torch.library.register_fake(f"harken::{name}", mend_and_fake, lib=_LIBRARY)
     return getattr(torch.ops.harken, name).default
 
 
