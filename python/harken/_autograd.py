@@ -34,7 +34,7 @@ def _in_memory(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.clone() if gradient._is_zerotensor() else gradient.to_dense().resolve_neg()
 
 
-def refuse_second_derivative(_ctx: Any, *_incoming: torch.Tensor) -> None:
+def refuse_second_derivative(ctx: Any, *_incoming: Any) -> Any:
     raise Unsupported("harken has no second derivatives, and this result depends on the gradient of attention")
 
 

@@ -173,13 +173,16 @@ class PyTorch(Framework):
 _instances: dict[type[Framework], Framework] = {}
 
 
-def _framework_of(kind: type) -> Framework:
-    """The framework of a type of tensor. Imports nothing: a framework whose tensors exist is loaded already."""
-    framework = Framework
-    for module, base, candidate in (("torch", "Tensor", PyTorch), ("numpy", "ndarray", NumPy)):
-        if issubclass(kind, getattr(sys.modules.get(module), base, ())):
-            framework = candidate
-    return _instances.setdefault(framework, framework())
+class _Frameworks(dict[type, Framework]):
+    """The framework of each type of tensor. Every call asks, and a dict answers sooner than functools.cache."""
+
+    def __missing__(self, kind: type) -> Framework:
+        """Imports nothing: a framework whose tensors exist is loaded already."""
+        framework = Framework
+        for module, base, candidate in (("torch", "Tensor", PyTorch), ("numpy", "ndarray", NumPy)):
+            if issubclass(kind, getattr(sys.modules.get(module), base, ())):
+                framework = candidate
+        return self.setdefault(kind, _instances.setdefault(framework, framework()))
 
 
-framework_of: Callable[[type], Framework] = functools.cache(_framework_of)
+framework_of: Callable[[type], Framework] = _Frameworks().__getitem__

@@ -12,9 +12,9 @@ _real_kinds: set[type] = set()
 def is_traced(tensor: object) -> bool:
     """torch.compile reads this function's code; torch.export and make_fx run it, on tensors that have no memory."""
     try:
-        if "torch.compiler" in modules and modules["torch.compiler"].is_dynamo_compiling():
+        if modules["torch.compiler"].is_dynamo_compiling():
             return isinstance(tensor, modules["torch"].Tensor)
-    except AttributeError:  # Another thread is still importing it.
+    except (KeyError, AttributeError):  # It is not imported, or another thread is still importing it.
         pass
     if type(tensor) in _real_kinds:
         return False

@@ -43,7 +43,7 @@ def test_inductor_trains():
     assert_same_bits(effects(compiled(function, "inductor"), keywords), effects(function, keywords))
 
 
-@pytest.mark.parametrize("slicing", ["inside", "layer_outside"])
+@pytest.mark.parametrize("slicing", ["inside", "layer_outside", "rows_of_a_layer"])
 def test_inductor_writes_into_slices_of_a_cache_without_copying_it(slicing):
     code = check_sliced_cache(*SLICINGS[slicing])
     assert code.count("empty_strided_cpu(") == 1  # For out.
@@ -60,6 +60,16 @@ def test_a_read_sees_the_writes_before_it_and_none_after():
     want = effects(step, {name: x.clone() for name, x in mine.items()})
     assert not torch.equal(*want["results"])
     assert_same_bits(effects(compiled(step, "inductor"), mine), want)
+
+
+def test_out_may_be_a_slice_of_an_input_that_is_a_slice():
+    def attend(q, rows):
+        flash_attn_func(q, q, q, out=rows[:3])
+
+    q, found, want = torch.randn(3, 5, 2, 8), torch.zeros(9, 5, 2, 8), torch.zeros(9, 5, 2, 8)
+    compiled(attend)(q, found[2:])
+    attend(q, want[2:])
+    assert_same_bits(found, want)
 
 
 def test_out_carries_the_gradient(qkv):

@@ -304,5 +304,6 @@ def check_sliced_cache(slice_outside, slice_inside, device="cpu"):
 SLICINGS = {
     "inside": (lambda cache: cache, lambda cache: (cache[1, 0], cache[1, 1])),
     "layer_outside": (lambda cache: cache[1], lambda layer: (layer[0], layer[1])),
+    "rows_of_a_layer": (lambda cache: cache[1].flatten(0, 1), lambda rows: (rows[:3], rows[3:])),
     "outside": (lambda cache: (cache[1, 0], cache[1, 1]), lambda pair: pair),
 }

@@ -75,8 +75,8 @@ class CacheCall(NamedTuple):
         return Options._make((*self[16:22], True, self.rotary_interleaved, 0.0, False))
 
 
-_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
-_SCHEMA_TYPES: dict[object, str] = {**_TYPES, **{kind | None: f"{name}?" for kind, name in _TYPES.items()}}
+_TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_SCHEMA_TYPES = _TYPES | {kind | None: f"{name}?" for kind, name in _TYPES.items()}
 
 
 def parameters(call: type, written: tuple[str, ...] = ()) -> str:

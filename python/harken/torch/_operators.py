@@ -12,10 +12,10 @@ from harken._backward import Attention, Results
 from harken._errors import InvalidArgument
 from harken.torch._calls import AttentionCall, CacheCall, parameters
 from harken.torch._framework import framework_of, seeded
-from harken.torch._inductor import mend_view_offsets
 from harken.torch._shapes import empty_lse, empty_s_dmask, out_shape
+from harken.torch._view_offsets import mend_view_offsets
 
-_LIBRARY = torch.library.Library("harken", "DEF")
+_LIBRARY: Any = torch.library.Library("harken", "DEF")  # type: ignore[no-untyped-call]
 
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -69,7 +69,7 @@ def forward(
 def _empty_out(query: Tensor, value: Tensor) -> Tensor:
     if query.shape[-1] == value.shape[-1]:
         return torch.empty_like(query)
-    outermost_first = sorted(range(query.ndim), key=lambda axis: -query.stride(axis))
+    outermost_first = sorted(range(query.ndim), key=lambda axis: -query.stride()[axis])
     shape = (*query.shape[:-1], value.shape[-1])
     return torch.empty_permuted(shape, outermost_first, dtype=query.dtype, device=query.device)
 
@@ -116,13 +116,14 @@ class Activation:
     """Holds the operators for one dispatch key until it is removed. PyTorch's registry makes and removes it."""
 
     def __init__(self, dispatch_key: str = "CUDA") -> None:
-        self._library = torch.library.Library("aten", "IMPL")
+        library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        self._library = library
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl("_flash_attention_forward", forward, dispatch_key)
-            self._library.impl("_flash_attention_backward", backward, dispatch_key)
+            library.impl("_flash_attention_forward", forward, dispatch_key)
+            library.impl("_flash_attention_backward", backward, dispatch_key)
             if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):
-                self._library.impl("_flash_attention_forward_no_dropout_inplace", forward_into, dispatch_key)
+                library.impl("_flash_attention_forward_no_dropout_inplace", forward_into, dispatch_key)
 
     def remove(self) -> None:
         # Dropping the last reference would do the same, but only if it is the last.

@@ -1,4 +1,4 @@
-"""Mends Inductor where it would send an operator's writes to the wrong part of a sliced cache, without any error."""
+"""Mends PyTorch's compiler where it would send an operator's writes to the wrong part of a tensor, with no error."""
 
 import functools
 import sys
@@ -10,10 +10,23 @@ _aten = torch.ops.aten
 
 
 def mend_view_offsets() -> None:
-    """Inductor runs an operator's fake kernel before it lowers the graph, so a call from there need import nothing."""
+    """Each stage of the compiler runs an operator's fake kernel first, so a call from there need import nothing."""
+    if functionalization := sys.modules.get("torch._higher_order_ops.auto_functionalize"):
+        _slice_only_from_the_start(functionalization)
     if lowering := sys.modules.get("torch._inductor.lowering"):
         _lower_symbolic_offsets(lowering)
         _count_offsets_from_inputs(lowering)
+
+
+@functools.cache
+def _slice_only_from_the_start(functionalization: Any) -> None:
+    """A written view is made again as a slice of its base, whose own offset is forgotten. None asks for as_strided."""
+    if original := getattr(functionalization, "try_use_slice", None):
+
+        def try_use_slice(base: torch.Tensor, view: torch.Tensor) -> Any:
+            return original(base, view) if _expression(base.storage_offset()) == 0 else None
+
+        functionalization.try_use_slice = try_use_slice
 
 
 def _expression(size: Any) -> Any:
