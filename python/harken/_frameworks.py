@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from harken._control import ControlBlocks
@@ -116,8 +117,20 @@ class PyTorch(Framework):
         self.is_autocasting = torch._C._is_any_autocast_enabled
         self._floats = torch.float32, torch.float16, torch.bfloat16
         on_gpu = functools.partial(torch.device, GPU_NAME)
-        self.control = ControlBlocks(lambda gpu, size: torch.zeros(size, dtype=torch.uint8, device=on_gpu(gpu))).get
+        self.control = ControlBlocks(self._lasting_zeros).get
         self.workspace = Workspaces(lambda gpu, size: torch.empty(size, dtype=torch.uint8, device=on_gpu(gpu))).get
+
+    def _lasting_zeros(self, device: int, size: int) -> Any:
+        """Made by another thread, as a warm-up may send this one's allocations to a pool that graphs overwrite."""
+        gpu = getattr(self._torch, GPU_NAME)
+        stream = gpu.current_stream(device)
+
+        def allocate() -> Any:
+            with gpu.stream(stream):
+                return self._torch.zeros(size, dtype=self._torch.uint8, device=stream.device)
+
+        with ThreadPoolExecutor(1) as another_thread:
+            return another_thread.submit(allocate).result()
 
     def autocast(self, *tensors: Any) -> tuple[Any, ...]:
         torch = self._torch

@@ -18,6 +18,7 @@ from harken._frameworks import framework_of
 __all__ = ["context_parallel_attention"]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def context_parallel_attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -16,6 +16,7 @@ from contract.calls import MIXED, NAN, dense, fetch, function_for, launch, packe
 from contract.faults import CACHE_FAULTS, FAULTS
 from contract.formula import assert_right, check
 from harken._control import RESERVE
+from harken._frameworks import PyTorch
 
 NATIVE = ("hopper", "ampere", "portable")
 BUSY_CYCLES = 400_000_000  # About 0.2 s.
@@ -266,6 +267,13 @@ def test_a_graph_captured_after_the_reserve_of_control_blocks_runs_out(gpu):
         call["out"].fill_(NAN)
         graph.replay()
         assert torch.equal(call["out"].cpu(), right)
+
+
+def test_control_blocks_stay_out_of_a_graph_s_pool(gpu):
+    pool, framework = torch.cuda.MemPool(), PyTorch()
+    with torch.cuda.use_mem_pool(pool):
+        assert framework.control(0, torch.cuda.current_stream().cuda_stream, 0)
+    assert not pool.snapshot()
 
 
 def test_another_framework_s_tensors(gpu):

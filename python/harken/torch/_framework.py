@@ -2,27 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from harken._control import ControlBlocks
 from harken._frameworks import Framework, PyTorch
 from harken._native import GPU_NAME
 from harken._workspace import Workspace
-
-
-def _lasting_zeros(device: int, size: int) -> torch.Tensor:
-    gpu = getattr(torch, GPU_NAME)
-    stream = gpu.current_stream(device)
-
-    def allocate() -> torch.Tensor:
-        with gpu.stream(stream):
-            return torch.zeros(size, dtype=torch.uint8, device=stream.device)
-
-    with ThreadPoolExecutor(1) as another_thread:
-        return another_thread.submit(allocate).result()
 
 
 def _passing_workspace(device: int, stream: int, _capture: int, size: int) -> Workspace:
@@ -41,7 +27,6 @@ class InOperator(PyTorch):
 
     def __init__(self) -> None:
         super().__init__()
-        self.control = ControlBlocks(_lasting_zeros).get
         self.workspace = _passing_workspace
 
     def records(self, *_tensors: Any) -> bool:
