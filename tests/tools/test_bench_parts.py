@@ -27,6 +27,10 @@ def test_operations_and_bytes_match_the_records():
         assert case.bytes / 1e6 == pytest.approx(float(recorded[case.name]["megabytes"]), abs=0.06)
 
 
+def test_keys_left_of_every_window_count_as_no_bytes():
+    assert RAGGED.bytes == 2 * (74 * 4 + (23 + 17 + 65) * 2) * 16 * 2
+
+
 def test_the_default_is_every_forward_suite():
     assert list(cases.select([], [], False)) == ["sweep", "dense", "varlen", "paged-prefill", "decode", "mixed"]
 

@@ -50,8 +50,10 @@ class Case:
 
     @cached_property
     def bytes(self) -> int:
-        """Q, K, V and the output once each; the backward pass moves their gradients too."""
-        rows = 2 * sum(self.q_lens) * self.heads_q + 2 * sum(self.k_lens) * self.heads_kv
+        """Q, the output, and the K and V that some query sees, once each; in a backward pass, their gradients too."""
+        left, _ = self.bounds
+        keys = sum(min(k_len, q_len + left) for q_len, k_len in zip(self.q_lens, self.k_lens, strict=True))
+        rows = 2 * sum(self.q_lens) * self.heads_q + 2 * keys * self.heads_kv
         return rows * self.head_dim * ELEMENT_BYTES[self.dtype] * (2 if self.backward else 1)
 
 
