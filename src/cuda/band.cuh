@@ -21,7 +21,8 @@ class Band {
     if (slopes.data == nullptr) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      add_alibi(scores, row, gpu::head_value(slopes, item_.sequence.index, static_cast<int32_t>(head(row))),
+      const float slope = gpu::head_value(slopes, item_.sequence.index, static_cast<int32_t>(head(row)));
+      add_alibi(scores, row, scaled_slope(slope, launch_.scoring),
                 static_cast<float>(tile * Config::kKeys - position(row)));
     }
   }

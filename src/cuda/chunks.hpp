@@ -65,7 +65,9 @@ HARKEN_HOST_DEVICE Chunks chunks_of(const Problem& problem, const Sequence& sequ
   const uint32_t rows = sequence.q_len * group_size;
   const uint32_t units = smaller<uint32_t>(problem.k.heads, kItems) * smaller(divide_up(rows, 128U), kItems);
   const auto keys = static_cast<uint32_t>(sequence.k_len - sequence.keys_in_use(problem.window).begin);
-  const uint32_t least_keys = kLeastChunkKeys * (rows <= 8 ? 1 : rows <= kMostDecodeRows ? 2 : 4);
+  // A fold's cost grows with the rows. Few KV heads make few items, so they are worth more folds.
+  const uint32_t cheap_rows = units <= 4 ? 16 : 8;
+  const uint32_t least_keys = kLeastChunkKeys * (rows <= cheap_rows ? 1 : rows <= kMostDecodeRows ? 2 : 4);
   if (units > kItems / 2 || keys < 2 * least_keys) return {};
   return {shift_for(larger(least_keys, divide_up(keys, kItems) * larger(units, 2U))), false};
 }

@@ -155,7 +155,8 @@ class ScoreGradients {
     const Scoring& scoring = backward_.scoring;
     const HeadValues& slopes = backward_.problem.alibi_slopes;
     const uint32_t head = item_.kv_head * backward_.group.divisor() + backward_.group.remainder(step_);
-    const float slope = slopes.data == nullptr ? 0 : gpu::head_value(slopes, item_.sequence.index, head);
+    const float slope =
+        slopes.data == nullptr ? 0 : scaled_slope(gpu::head_value(slopes, item_.sequence.index, head), scoring);
     const float distance = static_cast<float>(int64_t{item_.keys.begin} - item_.sequence.position(first_query()) +
                                               key_ - threadIdx.x % 4 * 2);
 #pragma unroll

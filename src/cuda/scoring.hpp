@@ -26,8 +26,10 @@ inline bool needs_modifiers(const Problem& problem) {
          problem.scale > 0x1p60F;
 }
 
+// ALiBi's slopes are divided by `scale`, so with them only a moderate scale goes there.
 inline Scoring make_scoring(const Problem& problem) {
-  if (!needs_modifiers(problem)) return {.scale = problem.scale, .scale_log2 = problem.scale * kLog2E};
+  const bool is_moderate = problem.softcap == 0 && problem.scale >= 0x1p-16F && problem.scale <= 0x1p16F;
+  if (is_moderate || !needs_modifiers(problem)) return {.scale = problem.scale, .scale_log2 = problem.scale * kLog2E};
   const float inner = problem.softcap > 0 ? problem.scale / problem.softcap : problem.scale;
   return {.inner = clamped(inner, -FLT_MAX, FLT_MAX), .softcap = problem.softcap};
 }

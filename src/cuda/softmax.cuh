@@ -50,12 +50,19 @@ HARKEN_DEVICE void mask_row(float (&scores)[kScores], int row, Range visible, in
 
 template <int kScores>
 HARKEN_DEVICE void scale_and_cap(float (&scores)[kScores], const Scoring& scoring) {
+  if (scoring.inner != 1) {
 #pragma unroll
-  for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], scoring.inner);
+    for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], scoring.inner);
+  }
   if (scoring.softcap > 0) {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(tanh_approx(scores[i]), scoring.softcap);
   }
+}
+
+// In the units of the scores.
+HARKEN_DEVICE float scaled_slope(float slope, const Scoring& scoring) {
+  return __fmul_rn(slope, reciprocal_approx(scoring.scale));
 }
 
 // `distance` is from the row's position to the tile's first key.

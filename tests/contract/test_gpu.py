@@ -198,6 +198,17 @@ def test_a_graph_holds_each_call_s_kernels_and_nothing_else(gpu, layout, kernels
     assert count_nodes(capture(call, times=3, keep_graph=True)) == 3 * (kernels + planning_and_folding)
 
 
+@pytest.mark.parametrize(("keys", "dim", "is_short"), [(700, 64, True), (300, 128, True), (1500, 64, False)])
+def test_dense_calls_with_few_keys_get_hopper_s_short_kernel(gpu, keys, dim, is_short):
+    call = to_device(gpu, dense(random_batch(gpu, [(130, keys)] * 2, dims=(dim, dim))))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        launch(call)
+        torch.cuda.synchronize()
+    kernels = [event.name for event in profile.events() if "harken" in event.name]
+    assert kernels
+    assert any("forward_short" in name for name in kernels) == (is_short and gpu.provider == "hopper")
+
+
 def test_empty_inputs_launch_nothing(gpu):
     batch = random_batch(gpu, [(0, 700)] * 2)
     calls = [to_device(gpu, layout(batch)) for layout in (dense, packed, paged, paged_cache)]

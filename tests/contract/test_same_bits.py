@@ -7,7 +7,19 @@ import pytest
 import torch
 
 import harken
-from contract.calls import every_option, fetch, launch, packed, paged, random_batch, run, same_bits, to_device
+from contract.calls import (
+    dense,
+    every_option,
+    fetch,
+    launch,
+    packed,
+    paged,
+    random_batch,
+    run,
+    same_bits,
+    sinks,
+    to_device,
+)
 from contract.formula import check
 from contract.strides import head_major, restrided, unaligned
 
@@ -48,6 +60,23 @@ def test_in_any_storage(target, batch):
     assert not [
         name for name, call in calls.items() if not run(target, call).rows(slice(len(batch.q))).same_bits(first)
     ]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "dims", "options"),
+    [
+        ((130, 700), (2, 2), (64, 64), {}),
+        ((300, 300), (4, 1), (40, 64), {"causal": True, "learnable_sink": sinks(4)}),
+        ((300, 140), (2, 1), (128, 128), {"causal": True}),
+        ((70, 400), (8, 1), (120, 72), {"window_size": (-1, 20)}),
+        ((1, 513), (4, 2), (128, 64), {}),
+        ((40, 1100), (2, 1), (64, 64), {"causal": True}),
+    ],
+    ids=str,
+)
+def test_dense_or_packed(target, lengths, heads, dims, options):
+    batch = random_batch(target, [lengths] * 2, heads, dims, **options)
+    assert check(target, batch, dense(batch)).same_bits(run(target, packed(batch)))
 
 
 def test_with_any_hints(target, batch):

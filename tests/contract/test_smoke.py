@@ -37,8 +37,9 @@ def test_head_sizes(target, dims):
     check(target, batch, paged(batch))
 
 
-def test_dense(target):
-    batch = random_batch(target, [(70, 150)] * 2, causal=True)
+@pytest.mark.parametrize("heads", [(4, 2), (3, 1)], ids=str)
+def test_dense(target, heads):
+    batch = random_batch(target, [(70, 150)] * 2, heads, causal=True)
     check(target, batch, dense(batch))
 
 

@@ -1,2 +1,4 @@
-target_sources(harken_core PRIVATE params.cpp provider.cpp)
-harken_add_kernels(hopper -gencode=arch=compute_90a,code=sm_90a kDecode kLean kPlain kGeneral)
+set(code -gencode=arch=compute_90a,code=sm_90a)
+target_sources(harken_core PRIVATE params.cpp provider.cpp short.cu)
+set_source_files_properties(short.cu TARGET_DIRECTORY harken_core PROPERTIES COMPILE_OPTIONS ${code})
+harken_add_kernels(hopper ${code} kDecode kLean kPlain kGeneral)

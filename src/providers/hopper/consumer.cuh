@@ -8,6 +8,7 @@
 #include "cuda/band.cuh"
 #include "cuda/partials.cuh"
 #include "providers/hopper/block.cuh"
+#include "providers/hopper/products.cuh"
 
 namespace harken::hopper {
 
@@ -21,7 +22,7 @@ class Consumer {
     if (index_ == Config::kConsumers - 1) pass_turn();
     for (; wait_for_item(item_at_); finish_item()) {
       const Range own = span().tiles;
-      shared_.q_rings[index_].wait_full(q_at_);
+      wait_for_queries();
       bool folds = false;
       if (own.empty()) {
         release_queries();
@@ -44,8 +45,6 @@ class Consumer {
   }
 
  private:
-  using Element = typename Config::Element;
-
   // On entry the first tile's scores are ready. On return the last tile's weights still wait for their values.
   HARKEN_DEVICE void walk_tiles() {
     const cuda::Span own = span();
@@ -119,7 +118,7 @@ class Consumer {
     kv_at_.advance();
     wait_turn();
     start_output(values_at);
-    shared_.q_rings[index_].wait_full(q_at_);
+    wait_for_queries();
     wait_for_keys();
     start_scores();
     pass_turn();
@@ -161,32 +160,14 @@ class Consumer {
   }
 
   HARKEN_DEVICE void start_scores() {
-    const uint32_t q = descriptor(cuda::shared_address(shared_.q[q_at_.stage()][index_]), 0);
-    const uint32_t k = descriptor(cuda::shared_address(shared_.k[kv_at_.stage()]), 0);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < Config::kHeadDim / 16; ++step) {
-      const auto skip = [=](int slab_bytes) { return (step / 4 * slab_bytes + step % 4 * 32) / 16; };
-      wgmma<Element, Form::kQueriesByKeys>(scores_, {q + skip(Config::kQuerySlabBytes), 0, 0, 0},
-                                           k + skip(Config::kKeySlabBytes), step > 0);
-    }
-    wgmma_commit();
+    Products<Config>::start_scores(scores_, cuda::shared_address(shared_.q[q_at_.stage()][index_]),
+                                   cuda::shared_address(shared_.k[kv_at_.stage()]));
   }
 
   HARKEN_DEVICE void start_output(Cursor<Config::kStages> at) {
     shared_.kv_rings[1].wait_full(at);
     if (!Config::kLean && params_.may_gather) fence_async_proxy();
-    const uint32_t v = descriptor(cuda::shared_address(shared_.v[at.stage()]), Config::kKeySlabBytes);
-    pin(out_);
-    pin(weights_);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < Config::kKeys / 16; ++step) {
-      const uint32_t* p = weights_ + 4 * step;
-      wgmma<Element, Form::kWeightsByValues>(out_, {p[0], p[1], p[2], p[3]}, v + step * kSlabRowBytes,
-                                             step > 0 || has_output_);
-    }
-    wgmma_commit();
+    Products<Config>::start_output(out_, weights_, cuda::shared_address(shared_.v[at.stage()]), has_output_);
   }
 
   template <int kStillRunning>
@@ -210,10 +191,7 @@ class Consumer {
     return rescale;
   }
 
-  HARKEN_DEVICE void pack_weights() {
-#pragma unroll
-    for (int i = 0; i < Config::kKeys / 4; ++i) weights_[i] = cuda::pack<Element>(scores_[2 * i], scores_[2 * i + 1]);
-  }
+  HARKEN_DEVICE void pack_weights() { Products<Config>::pack(scores_, weights_); }
 
   template <typename Wait>
   HARKEN_DEVICE void store_output(const cuda::RowState (&rows)[2], Wait wait_for_product) {
@@ -235,7 +213,11 @@ class Consumer {
     item_at_.advance();
   }
 
-  // The fence also covers a gathered Q, which was waited for before.
+  HARKEN_DEVICE void wait_for_queries() {
+    shared_.q_rings[index_].wait_full(q_at_);
+    if (params_.q.box_rows == 0) fence_async_proxy();
+  }
+
   HARKEN_DEVICE void wait_for_keys() {
     shared_.kv_rings[0].wait_full(kv_at_);
     if (!Config::kLean && params_.may_gather) fence_async_proxy();
@@ -272,7 +254,7 @@ class Consumer {
   float scores_[Config::kKeys / 2];
   uint32_t weights_[Config::kKeys / 4];
   float out_[Config::kHeadDimV / 2];
-  bool has_output_;  // If not, the next product overwrites out_, which saves clearing it.
+  bool has_output_;
   cuda::OnlineSoftmax softmax_;
 };
 

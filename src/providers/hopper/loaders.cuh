@@ -68,7 +68,7 @@ HARKEN_DEVICE void load_query_tile(const Params& params, const typename Config::
   const Source& source = params.q;
   const Sequence& sequence = item.sequence;
   const int32_t first_head = item.kv_head * static_cast<int32_t>(params.group.divisor());
-  if (Config::kLean || source.box_rows > 0) {
+  if (source.box_rows > 0) {
     const auto token = static_cast<int32_t>(params.group.quotient(first_row));
     full.arrive_expecting(source.slabs * Config::kQuerySlabBytes);
     if (const int slab = cuda::lane_index(); slab < source.slabs) {

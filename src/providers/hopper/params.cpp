@@ -78,8 +78,7 @@ Params::Params(const Problem& problem, const Dropout& dropout, const cuda::Tilin
       q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size())),
       kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1),
          make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1)},
-      may_gather(problem.window.left != Window::kUnbounded || q.box_rows == 0 || kv[0].box_rows == 0 ||
-                 kv[1].box_rows == 0) {}
+      may_gather(problem.window.left != Window::kUnbounded || kv[0].box_rows == 0 || kv[1].box_rows == 0) {}
 
 BackwardParams::BackwardParams(const cuda::Backward& backward)
     : Backward(backward),

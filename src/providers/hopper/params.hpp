@@ -26,7 +26,7 @@ struct Params : cuda::Launch {
 
   Source q;
   Source kv[2];
-  bool may_gather;
+  bool may_gather;  // Keys.
 };
 
 struct BackwardParams : cuda::Backward {
@@ -40,6 +40,8 @@ struct BackwardParams : cuda::Backward {
 // The device is the current one.
 template <harken_dtype kType, Kind kKind>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
+template <harken_dtype kType>
+void launch_short(size_t shape, const Params& params, cudaStream_t stream);
 template <harken_dtype kType, bool kGeneral>
 void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 

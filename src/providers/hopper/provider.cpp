@@ -1,6 +1,8 @@
 // The hopper provider: bf16 and fp16 on sm_90a.
 #include "cuda/provider.hpp"
 
+#include <algorithm>
+
 #include "providers/hopper/params.hpp"
 
 namespace harken {
@@ -26,6 +28,31 @@ Kind kind_of(const Params& params, bool general) {
   return seems_to_decode(params.problem) ? kDecode : kLean;
 }
 
+// The kernel for few keys loads every slab of a tile, by TMA alone.
+bool suits_short(const Problem& problem, const ShortShape& shape, int multiprocessors) {
+  if (problem.ragged() || problem.window.left != Window::kUnbounded || kConsumerRows % problem.group_size() != 0 ||
+      smaller(problem.q.columns, problem.v.columns) <= shape.head_dim - kSlabColumns) {
+    return false;
+  }
+  const int64_t items = int64_t{problem.sequences} * problem.k.heads *
+                        cuda::count_row_tiles(problem.q.rows, problem.group_size(), kConsumerRows);
+  return items <= smaller<int64_t>(int64_t{shape.most_items} * multiprocessors, INT32_MAX) &&
+         cuda::item_cost(dense_sequence(problem, 0), problem.window, kShortTileKeys) <= kMostShortItemTiles;
+}
+
+// Says whether it has run the call.
+bool try_short(const Problem& problem, const Shape& shape, const Resources& resources) {
+  const auto* own = std::ranges::find(kShortShapes, shape.head_dim, &ShortShape::head_dim);
+  const int multiprocessors = gpu::gpus()[problem.device.index].multiprocessors;
+  if (own == kShortShapes.end() || !suits_short(problem, *own, multiprocessors)) return false;
+  const cuda::Tiling tiling = {kConsumerRows, kShortTileKeys, own->head_dim, own->blocks * multiprocessors};
+  const Params params(problem, {}, tiling, resources);
+  if (params.even_batch.items == 0 || params.may_gather || params.q.box_rows == 0) return false;
+  const auto launch = problem.dtype == HARKEN_FLOAT16 ? launch_short<HARKEN_FLOAT16> : launch_short<HARKEN_BFLOAT16>;
+  launch(own - kShortShapes.begin(), params, static_cast<cudaStream_t>(resources.stream));
+  return true;
+}
+
 template <harken_dtype kType>
 constexpr std::array kLaunchers = {launch_forward<kType, kDecode>, launch_forward<kType, kLean>,
                                    launch_forward<kType, kPlain>, launch_forward<kType, kGeneral>};
@@ -49,6 +76,7 @@ class HopperProvider final : public cuda::TensorCoreProvider {
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
     const size_t index = cuda::choose_shape(kShapes, problem);
     const bool general = cuda::needs_general_kernel(problem, dropout);
+    if (!general && try_short(problem, kShapes[index], resources)) return;
     const cuda::Tiling tiling = tiling_of(shape_of(index, general ? kGeneral : kPlain), problem);
     const Params params(problem, dropout, tiling, resources);
     const auto launch = (problem.dtype == HARKEN_FLOAT16 ? kLaunchers<HARKEN_FLOAT16>

@@ -44,8 +44,8 @@ inline constexpr std::array kShapes = {
 // All kinds of kernel give the same bits. See "Code layout" in docs/architecture.md for why there are so many.
 enum Kind : int {
   kDecode,  // As kLean, with one consumer and no pipeline, so prefill is slow in it.
-  kLean,    // Ragged calls whose tiles all come by TMA.
-  kPlain,   // Adds even batches, gathered rows and any number of sequences.
+  kLean,    // Ragged calls whose keys all come by TMA.
+  kPlain,   // Adds even batches, gathered keys and any number of sequences.
   kGeneral  // Adds what needs_general_kernel names.
 };
 
@@ -56,6 +56,25 @@ constexpr Shape shape_of(size_t index, Kind kind) {
   if (kind == kDecode) shape.consumers = 1;
   return shape;
 }
+
+// The kernel for dense calls with few keys.
+struct ShortShape {
+  int head_dim;
+  int blocks;      // On a multiprocessor.
+  int most_items;  // For each multiprocessor. Past that the persistent kernel's pipeline wins.
+};
+
+inline constexpr int kShortTileKeys = 128;  // As in kShapes, for the same bits.
+inline constexpr std::array kShortShapes = {
+    ShortShape{64, 4, INT32_MAX},
+#ifndef HARKEN_SMOKE
+    ShortShape{128, 2, 3},
+#endif
+};
+
+// An item's tiles, on average. Each block loads its own K and V, and past this the traffic from L2 costs more than the
+// quick start saves.
+inline constexpr uint32_t kMostShortItemTiles = 9;
 
 struct BackwardShape {
   int head_dim;

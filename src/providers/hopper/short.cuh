@@ -1,0 +1,166 @@
+// The forward kernel for dense calls with few keys, where the time to the first load and after the last product counts
+// most. A block is one warpgroup with one item and no pipeline, and several blocks on a multiprocessor hide each
+// other's waits. It gives the persistent kernel's bits.
+#pragma once
+
+#include "cuda/band.cuh"
+#include "cuda/launch.cuh"
+#include "providers/hopper/async.cuh"
+#include "providers/hopper/params.hpp"
+#include "providers/hopper/products.cuh"
+
+namespace harken::hopper {
+
+template <typename ElementType, ShortShape kShape>
+struct ShortConfig {
+  using Element = ElementType;
+  static constexpr bool kGeneral = false;
+  static constexpr bool kStoresMatrices = true;
+  static constexpr int kHeadDim = kShape.head_dim;
+  static constexpr int kHeadDimV = kShape.head_dim;
+  static constexpr int kKeys = kShortTileKeys;
+  static constexpr int kBlocks = kShape.blocks;
+  static constexpr int kSlabs = kHeadDim / kSlabColumns;
+  static constexpr int kQuerySlabBytes = kConsumerRows * kSlabRowBytes;
+  static constexpr int kKeySlabBytes = kKeys * kSlabRowBytes;
+  using Item = cuda::Item<1, kKeys>;
+};
+
+template <typename Config>
+struct ShortShared {
+  alignas(1024) char q[Config::kSlabs * Config::kQuerySlabBytes];  // In the end, the output's staging.
+  char kv[2][Config::kSlabs * Config::kKeySlabBytes];
+  typename Config::Item item;
+  Barrier q_full;
+  Ring<1> kv_rings[2];
+};
+
+// Warp 0 also loads K, warp 1 V, and warp 2 Q. Without a left window, every item starts at tile 0.
+template <typename Config>
+class ShortBlock {
+ public:
+  HARKEN_DEVICE ShortBlock(const Params& params, ShortShared<Config>& shared)
+      : params_(params), shared_(shared), warp_(cuda::uniform(static_cast<int>(threadIdx.x / 32))) {
+    const cuda::EvenBatch& even = params_.even_batch;
+    const cuda::Place place = cuda::place_item(blockIdx.x, even.units, even.row_tiles, even.tail_units);
+    sequence_ = static_cast<int32_t>(even.heads.quotient(place.unit));
+    kv_head_ = static_cast<int32_t>(even.heads.remainder(place.unit));
+    first_row_ = place.row_tile * kConsumerRows;
+    span_ = cuda::span_of_rows(dense_sequence(params_.problem, sequence_), params_.problem.window, params_.group,
+                               first_row_, kConsumerRows, Config::kKeys);
+  }
+
+  // Each warp sets up its own barriers, so that no first load waits for another warp.
+  HARKEN_DEVICE void start() {
+    if (warp_ == 3) {
+      shared_.item.write_of_even_batch(params_, blockIdx.x);
+      return;
+    }
+    if (is_elected()) warp_ == 2 ? shared_.q_full.init(1) : shared_.kv_rings[warp_].init(4);
+    fence_async_proxy();
+    warp_ == 2 ? load_queries() : load_keys(warp_, 0);
+  }
+
+  HARKEN_DEVICE void attend() {
+    const cuda::Band<Config> band(params_, shared_.item, 0);
+    const float scale_log2 = params_.scoring.scale_log2;
+    const uint32_t q = cuda::shared_address(shared_.q);
+    float out[Config::kHeadDimV / 2];
+    cuda::OnlineSoftmax softmax;
+    shared_.q_full.wait(0);
+    for (int32_t tile = 0;; ++tile) {
+      typename Products<Config>::Scores scores;
+      typename Products<Config>::Weights weights;
+      Products<Config>::start_scores(scores, q, wait_for(0, tile));
+      wgmma_wait<0>();
+      pin(scores);
+      if (tile + 1 < span_.tiles.end) replace(0, tile);
+
+      if (tile >= span_.unmasked.end) band.mask(scores, tile);
+      const cuda::Rescale rescale = softmax.follow(scores, scale_log2);
+      rescale.apply(out);
+      // With no branch from here to the product, the weights can take the scores' registers.
+      const uint32_t values = wait_for(1, tile);
+      softmax.exponentiate(scores, scale_log2, rescale);
+      Products<Config>::pack(scores, weights);
+      Products<Config>::start_output(out, weights, values, tile > 0);
+      if (tile + 1 == span_.tiles.end) break;
+      wgmma_wait<0>();
+      pin(out);
+      replace(1, tile);
+    }
+    const cuda::RowState rows[2] = {softmax.state(0), softmax.state(1)};
+    band.store(rows, out, q + warp_ * 16 * kSlabRowBytes, [&] {
+      wgmma_wait<0>();
+      pin(out);
+    });
+  }
+
+ private:
+  static HARKEN_DEVICE void load(const Box& box, const char* tile, int slab_bytes, Barrier& full) {
+    full.arrive_expecting(Config::kSlabs * slab_bytes);
+#pragma unroll
+    for (int slab = 0; slab < Config::kSlabs; ++slab) {
+      if (is_elected()) box.load(slab * kSlabColumns, cuda::shared_address(tile) + slab * slab_bytes, full);
+    }
+    __syncwarp();  // Or ptxas takes the whole loop over tiles for divergent.
+  }
+
+  HARKEN_DEVICE void load_queries() {
+    const Source& from = params_.q;
+    const auto token = static_cast<int32_t>(params_.group.quotient(first_row_));
+    load({from.map, from.box_rows, sequence_, token, smaller(from.rows.rows - token, from.box_rows),
+          kv_head_ * static_cast<int32_t>(params_.group.divisor())},
+         shared_.q, Config::kQuerySlabBytes, shared_.q_full);
+  }
+
+  HARKEN_DEVICE void load_keys(int operand, int32_t tile) {
+    const int32_t first_key = tile * Config::kKeys;
+    load({params_.kv[operand].map, Config::kKeys, sequence_, first_key,
+          smaller(params_.problem.k.rows - first_key, Config::kKeys), kv_head_},
+         shared_.kv[operand], Config::kKeySlabBytes, shared_.kv_rings[operand].full[0]);
+  }
+
+  HARKEN_DEVICE uint32_t wait_for(int operand, uint32_t tile) {
+    shared_.kv_rings[operand].full[0].wait(tile % 2);
+    return cuda::shared_address(shared_.kv[operand]);
+  }
+
+  // Loads the next tile once all four warps are done with this one.
+  HARKEN_DEVICE void replace(int operand, uint32_t tile) {
+    Barrier& empty = shared_.kv_rings[operand].empty[0];
+    empty.arrive();
+    if (warp_ != operand) return;
+    empty.wait(tile % 2);
+    load_keys(operand, static_cast<int32_t>(tile) + 1);
+  }
+
+  const Params& params_;
+  ShortShared<Config>& shared_;
+  const int warp_;
+  int32_t sequence_, kv_head_;
+  uint32_t first_row_;
+  cuda::Span span_;
+};
+
+template <typename Config>
+__global__ void __launch_bounds__(kWarpgroupThreads, Config::kBlocks)
+    forward_short(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  ShortBlock<Config> block(params, *reinterpret_cast<ShortShared<Config>*>(shared_bytes));
+  block.start();
+  __syncthreads();
+  block.attend();
+}
+
+template <harken_dtype kType>
+void launch_short(size_t shape, const Params& params, cudaStream_t stream) {
+  cuda::with_index<kShortShapes.size()>(shape, [&](auto index) {
+    using Config = ShortConfig<cuda::ElementOf<kType>, kShortShapes[index]>;
+    constexpr int kBytes = sizeof(ShortShared<Config>);
+    static_assert((kBytes + 1024) * Config::kBlocks <= kMaxSharedBytes + 1024);  // The driver keeps 1 KB a block.
+    cuda::launch_with_shared<forward_short<Config>>(params, params.even_batch.items, kWarpgroupThreads, kBytes, stream);
+  });
+}
+
+}  // namespace harken::hopper
