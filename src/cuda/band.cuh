@@ -5,6 +5,12 @@
 
 namespace harken::cuda {
 
+// What ALiBi needs of each row. Finding it takes a division and a read of global memory, too slow for every tile.
+struct Alibi {
+  float slopes[2] = {};
+  int32_t positions[2] = {};
+};
+
 template <typename Config>
 class Band {
  public:
@@ -15,15 +21,25 @@ class Band {
 
   HARKEN_DEVICE bool is_chunked() const { return item_.chunks[index_].size() > 1; }
 
-  HARKEN_DEVICE void modify(Scores& scores, int32_t tile) const {
-    scale_and_cap(scores, launch_.scoring);
-    const HeadValues& slopes = launch_.problem.alibi_slopes;
-    if (slopes.data == nullptr) return;
+  HARKEN_DEVICE Alibi alibi() const {
+    Alibi alibi;
+    if (!has_alibi()) return alibi;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float slope = gpu::head_value(slopes, item_.sequence.index, static_cast<int32_t>(head(row)));
-      add_alibi(scores, row, scaled_slope(slope, launch_.scoring),
-                static_cast<float>(tile * Config::kKeys - position(row)));
+      const float slope =
+          gpu::head_value(launch_.problem.alibi_slopes, item_.sequence.index, static_cast<int32_t>(head(row)));
+      alibi.slopes[row] = scaled_slope(slope, launch_.scoring);
+      alibi.positions[row] = position(row);
+    }
+    return alibi;
+  }
+
+  HARKEN_DEVICE void modify(Scores& scores, int32_t tile, const Alibi& alibi) const {
+    scale_and_cap(scores, launch_.scoring, launch_.problem.softcap > 0);
+    if (!has_alibi()) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      add_alibi(scores, row, alibi.slopes[row], static_cast<float>(tile * Config::kKeys - alibi.positions[row]));
     }
   }
 
@@ -64,6 +80,8 @@ class Band {
   }
 
  private:
+  HARKEN_DEVICE bool has_alibi() const { return launch_.problem.alibi_slopes.data != nullptr; }
+
   HARKEN_DEVICE uint32_t unit_row(int row) const { return item_.first_row + index_ * kBandRows + lane_row() + 8 * row; }
 
   HARKEN_DEVICE uint32_t head(int row) const {

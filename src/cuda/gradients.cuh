@@ -72,7 +72,7 @@ class ScoreGradients {
         visible[row] = visible_bits<kQueries / 2>(seen_by(row), first_query());
       uint32_t kept[2] = {UINT32_MAX, UINT32_MAX};
       if (backward_.dropout.active()) find_kept(kept);
-      backward_.scoring.softcap > 0 ? weigh_modified<true>(scores, visible, kept, weights)
+      backward_.problem.softcap > 0 ? weigh_modified<true>(scores, visible, kept, weights)
                                     : weigh_modified<false>(scores, visible, kept, weights);
     } else {
       if (is_masked) {
@@ -165,9 +165,9 @@ class ScoreGradients {
       float own[8];
 #pragma unroll
       for (int i = 8 * group; i < 8 * group + 8; ++i) {
-        const float inner = scores[i] * scoring.inner, squeezed = kCapped ? tanh_approx(inner) : 0;
+        const float squeezed = kCapped ? tanh_approx(scores[i] * scoring.inner) : scores[i];
         const float own_distance = distance + static_cast<float>(8 * row_of(i) - i / 4 * 8 - i % 2);
-        const float score = fmaf(-slope, fabsf(own_distance), kCapped ? squeezed * scoring.softcap : inner);
+        const float score = fmaf(-slope, fabsf(own_distance), squeezed * scoring.outer);
         const float weight = is_set(visible, i) ? weight_of(score, lse[i % 8]) : 0.0F;
         const float factor = kCapped ? weight * fmaf(-squeezed, squeezed, 1) : weight;
         scores[i] = is_set(kept, i) ? factor : -factor;

@@ -12,9 +12,9 @@ inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 inline constexpr float kLn2 = std::numbers::ln2_v<float>;
 
 struct Scoring {
-  // A kernel with modifiers first multiplies q.k by `inner`, and then caps and biases it.
+  // A kernel with modifiers takes q.k, or if capped tanh(inner * q.k), multiplies it by `outer`, and biases it.
   float inner = 1;
-  float softcap = 0;
+  float outer = 1;
   // The logit is `scale` times the score that results. It is positive, so the largest score has the largest logit.
   float scale = 1;
   float scale_log2 = kLog2E;
@@ -26,12 +26,16 @@ inline bool needs_modifiers(const Problem& problem) {
          problem.scale > 0x1p60F;
 }
 
-// ALiBi's slopes are divided by `scale`, so with them only a moderate scale goes there.
+// A factor costs nothing in `scale`. With modifiers only a moderate one goes there, as it divides ALiBi's slopes.
 inline Scoring make_scoring(const Problem& problem) {
-  const bool is_moderate = problem.softcap == 0 && problem.scale >= 0x1p-16F && problem.scale <= 0x1p16F;
-  if (is_moderate || !needs_modifiers(problem)) return {.scale = problem.scale, .scale_log2 = problem.scale * kLog2E};
-  const float inner = problem.softcap > 0 ? problem.scale / problem.softcap : problem.scale;
-  return {.inner = clamped(inner, -FLT_MAX, FLT_MAX), .softcap = problem.softcap};
+  Scoring scoring;
+  const bool is_capped = problem.softcap > 0;
+  if (is_capped) scoring.inner = clamped(problem.scale / problem.softcap, -FLT_MAX, FLT_MAX);
+  const float factor = is_capped ? problem.softcap : problem.scale;
+  const bool is_moderate = factor >= 0x1p-16F && factor <= 0x1p16F;
+  (is_moderate || !needs_modifiers(problem) ? scoring.scale : scoring.outer) = factor;
+  scoring.scale_log2 = scoring.scale * kLog2E;
+  return scoring;
 }
 
 }  // namespace harken::cuda

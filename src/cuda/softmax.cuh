@@ -49,14 +49,14 @@ HARKEN_DEVICE void mask_row(float (&scores)[kScores], int row, Range visible, in
 }
 
 template <int kScores>
-HARKEN_DEVICE void scale_and_cap(float (&scores)[kScores], const Scoring& scoring) {
-  if (scoring.inner != 1) {
+HARKEN_DEVICE void scale_and_cap(float (&scores)[kScores], const Scoring& scoring, bool is_capped) {
+  if (is_capped) {
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], scoring.inner);
+    for (int i = 0; i < kScores; ++i) scores[i] = tanh_approx(__fmul_rn(scores[i], scoring.inner));
   }
-  if (scoring.softcap > 0) {
+  if (scoring.outer != 1) {
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(tanh_approx(scores[i]), scoring.softcap);
+    for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], scoring.outer);
   }
 }
 

@@ -29,7 +29,7 @@ def test_scales(target, scale, options):
 
 
 @pytest.mark.parametrize("scale", [0.125, 2.0])
-@pytest.mark.parametrize("softcap", [0.01, 1.0, 30.0, 50.0, 1e4])
+@pytest.mark.parametrize("softcap", [0.01, 1.0, 30.0, 50.0, 1e4, 1e5])
 def test_softcap(target, softcap, scale):
     check(target, random_batch(target, causal=True, softcap=softcap, softmax_scale=scale))
 

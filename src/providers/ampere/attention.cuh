@@ -102,7 +102,7 @@ class Attention {
 #pragma unroll
     for (int index = 0; index < kBands; ++index) {
       const cuda::Band<Config> band(params_, item(), index);
-      if constexpr (Config::kGeneral) band.modify(scores[index], tile);
+      if constexpr (Config::kGeneral) band.modify(scores[index], tile, band.alibi());
       if (!item().spans[index].unmasked.contains(tile)) band.mask(scores[index], tile);
       rescales[index] = softmax_[index].follow(scores[index], params_.scoring.scale_log2);
       rescales[index].apply(out_[index]);

@@ -51,6 +51,7 @@ class Consumer {
     int32_t tile = cuda::uniform(own.tiles.begin);
     const int32_t last_tile = cuda::uniform(own.tiles.end) - 1;
     softmax_ = {};
+    if constexpr (Config::kGeneral) alibi_ = band().alibi();
     release_keys(tile == last_tile);
     weigh_scores(tile, own.unmasked);
     pack_weights();
@@ -184,7 +185,7 @@ class Consumer {
   }
 
   HARKEN_DEVICE cuda::Rescale weigh_scores(int32_t tile, Range unmasked) {
-    if constexpr (Config::kGeneral) band().modify(scores_, tile);
+    if constexpr (Config::kGeneral) band().modify(scores_, tile, alibi_);
     if (!unmasked.contains(tile)) band().mask(scores_, tile);
     const cuda::Rescale rescale = softmax_.weigh(scores_, params_.scoring.scale_log2);
     if constexpr (Config::kGeneral) band().drop(scores_, tile);
@@ -256,6 +257,7 @@ class Consumer {
   float out_[Config::kHeadDimV / 2];
   bool has_output_;
   cuda::OnlineSoftmax softmax_;
+  cuda::Alibi alibi_;
 };
 
 }  // namespace harken::hopper
