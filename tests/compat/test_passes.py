@@ -73,6 +73,14 @@ def test_out_and_lse_merged_over_more_keys_are_used_as_given(passes, device):
     assert_near([dqs[0].float() + dqs[1], dk, dv], want)
 
 
+def test_lse_may_come_back_as_a_transposed_view(passes, device):
+    q, k, v, dout = inputs((2, 20), (2, 30), device)
+    out, lse, _, _ = passes._flash_attn_forward(q, k, v, **PLAIN, return_softmax=False)
+    gradients = spoilt(q, k, v)
+    passes._flash_attn_backward(dout, q, k, v, out, lse.mT, *gradients, **PLAIN, deterministic=False)
+    assert_near(gradients, expected(q, k, v, dout)[2:])
+
+
 def test_they_record_no_gradient_and_fill_only_the_buffers_given(passes, device):
     q, k, v, dout = inputs((1, 20), (1, 20), device)
     out, lse, _, _ = passes._flash_attn_forward(q.requires_grad_(), k, v, **PLAIN, return_softmax=False)

@@ -108,6 +108,11 @@ def test_xpos_makes_a_score_decay_with_distance_alone(rotary):
     assert_close(q @ k.T, 2 * distance.cos() * (2 / 7) ** (distance / 16))
 
 
+def test_the_module_has_the_attributes_that_model_code_reads(rotary):
+    assert rotary.RotaryEmbedding(4, pos_idx_in_fp32=False).scale is None
+    assert_close(rotary.RotaryEmbedding(4, scale_base=16).scale, torch.tensor([2 / 7, 9 / 14]))
+
+
 def test_a_position_past_the_tables_raises_or_on_a_gpu_gives_nan(rotary, device):
     arguments = torch.ones(2, 1, 1, 12, device=device), *tables(device), False, False
     with pytest.raises(InvalidArgument, match="cos has 20 positions, but x and seqlen_offsets need 20 to 20"):

@@ -181,6 +181,13 @@ def _forward(options: Options, tensors: tuple[Any, ...]) -> Outputs:
     )
 
 
+def _as_stored(lse: Any, q: Any) -> Any:
+    """flash-attn reads only lse's pointer, so callers get away with a transposed view, as diffusers 0.36 does."""
+    if not (isinstance(lse, Tensor) and isinstance(q, Tensor) and lse.ndim >= 2 and lse.shape == q.shape[:-1]):
+        return lse
+    return lse.mT if lse.mT.is_contiguous() else lse
+
+
 def _backward(
     options: Options,
     deterministic: bool,
@@ -189,9 +196,9 @@ def _backward(
     dout: Tensor,
     buffers: tuple[Tensor | None, ...],
 ) -> Tensor:
-    if not options.dropout_p:
-        results = Results(results.out, results.lse)
-    elif results.seed is None:
+    seed = results.seed if options.dropout_p else None
+    results = Results(results.out, _as_stored(results.lse, tensors[0]), seed=seed)
+    if options.dropout_p and seed is None:
         raise InvalidArgument("rng_state is None; with dropout_p, expected the one that the forward pass returned")
     deterministic = _arguments.flag("deterministic", deterministic)
     with torch.no_grad():

@@ -152,9 +152,11 @@ class RotaryEmbedding(torch.nn.Module):
     """Keeps tables for the first `dim` columns, and turns q and k by them. `scale_base` adds xPos's decay.
 
     Callers hand `_cos_cached` and `_sin_cached` to `flash_attn_with_kvcache`, so those keep flash-attn's names.
+    Callers of older versions pass `pos_idx_in_fp32`. Positions are float32 whatever it says.
     """
 
     inv_freq: Tensor
+    scale: Tensor | None
 
     def __init__(
         self,
@@ -163,16 +165,23 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,
     ) -> None:
         super().__init__()
         if dim < 2 or dim % 2:
             raise InvalidArgument(f"dim is {dim}; expected a positive even number")
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self.base ** -self._fractions(device), persistent=False)
+        self.register_buffer("scale", None if scale_base is None else self._decays(device), persistent=False)
+        self.pos_idx_in_fp32 = pos_idx_in_fp32
         self._cos_cached = self._sin_cached = self._cos_k_cached = self._sin_k_cached = torch.empty(0, dim // 2)
 
     def _fractions(self, device: torch.device | str | None) -> Tensor:
         return torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
+
+    def _decays(self, device: torch.device | str | None) -> Tensor:
+        return (self._fractions(device) + 0.4) / 1.4
 
     def _update_cos_sin_cache(
         self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
@@ -188,7 +197,7 @@ class RotaryEmbedding(torch.nn.Module):
             cos, sin = (positions * rates).cos(), (positions * rates).sin()
             decay: Tensor | float = 1.0
             if self.scale_base is not None:
-                decay = ((fractions + 0.4) / 1.4) ** ((positions - seqlen // 2) / self.scale_base)
+                decay = self._decays(device) ** ((positions - seqlen // 2) / self.scale_base)
             tables = (table.to(dtype=dtype) for table in (cos * decay, sin * decay, cos / decay, sin / decay))
             self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = tables
 

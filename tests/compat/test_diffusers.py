@@ -1,0 +1,70 @@
+"""The real diffusers on the installed stand-in, against its own attention. It runs this file as a program."""
+
+import sys
+from datetime import timedelta
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from compat.plain import assert_near, expected, inputs
+from compat.processes import python
+
+RANKS = 2
+
+
+def flux(backend, dtype):
+    """The output of a tiny Flux model, and the gradient of its input."""
+    from diffusers import FluxTransformer2DModel
+
+    torch.manual_seed(0)
+    sizes = {"in_channels": 8, "joint_attention_dim": 8, "pooled_projection_dim": 8, "axes_dims_rope": (8, 12, 12)}
+    model = FluxTransformer2DModel(
+        num_layers=1, num_single_layers=1, num_attention_heads=2, attention_head_dim=32, **sizes
+    )
+    image, text, pooled = (torch.randn(2, *shape, 8).bfloat16().to(dtype) for shape in ([24], [8], []))
+    model.bfloat16().to(dtype).set_attention_backend(backend)
+    places = {"img_ids": torch.randint(9, (24, 3)), "txt_ids": torch.zeros(8, 3)}
+    out = model(image.requires_grad_(), text, pooled, torch.zeros(2), **places).sample
+    return torch.cat([out, *torch.autograd.grad(out.square().sum(), image)]).double()
+
+
+def a_model_on_the_public_functions():
+    truth = flux("native", torch.float32)
+    own_error = (flux("native", torch.bfloat16) - truth).norm()
+    for backend in ("flash", "flash_varlen"):
+        with torch.profiler.profile() as profile:
+            found = flux(backend, torch.bfloat16)
+        assert not any("scaled_dot_product" in event.name for event in profile.events())
+        assert (found - truth).norm() <= 2 * own_error < 0.05 * truth.norm()
+
+
+def ring_attention_on_the_private_passes(rank, store):
+    from diffusers import ContextParallelConfig, ParallelConfig
+    from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), RANKS, rank)
+    config = ParallelConfig(ContextParallelConfig(ring_degree=RANKS))
+    mesh = dist.init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("ring", "ulysses"))
+    config.setup(rank, RANKS, torch.device("cpu"), mesh=mesh)
+    torch.manual_seed(0)
+    whole = [x[:, :, :2] for x in inputs((2, 48), (2, 48))]
+    out, _, *gradients = expected(*whole)
+    *shards, dout = (x.chunk(RANKS, 1)[rank].contiguous().requires_grad_() for x in whole)
+    found = dispatch_attention_fn(*shards, backend="flash", parallel_config=config)
+    want = [x.chunk(RANKS, 1)[rank] for x in (out, *gradients)]
+    assert_near([found, *torch.autograd.grad(found, shards, dout)], want)
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(find_spec("diffusers") is None, reason="diffusers is not installed")
+def test_its_flash_backends_and_its_ring_attention(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert python(site, "-m", __name__, tmp_path / "store").split() == [str(site / "flash_attn" / "__init__.py")]
+
+
+if __name__ == "__main__":
+    a_model_on_the_public_functions()
+    torch.multiprocessing.spawn(ring_attention_on_the_private_passes, (sys.argv[1],), RANKS)
+    print(sys.modules["flash_attn"].__file__)
