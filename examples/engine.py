@@ -22,6 +22,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import harken
+from harken.integrations.transformers import REFUSED, configured_window
 
 BATCHES = (1, 4, 16, 32)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,16 +82,24 @@ class Step:
 
 
 def paged_attention(
-    layer: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, engine: "Engine", step: Step, **model: Any
-) -> tuple[Tensor, None]:
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None,
+    *, engine: "Engine", step: Step, **model: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
     """All of the engine's use of harken: store the step's keys and values, then attend over each request's pages."""
-    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))  # From [1, heads, tokens, size].
+    if layer in engine.attended:
+        raise ValueError(f"{type(layer).__name__} attends twice in a step, but has one cache")
+    engine.attended.add(layer)
+    biased = attention_mask is not None or any(model.get(name) is not None for name in REFUSED)
+    if biased or not model.get("is_causal", getattr(layer, "is_causal", True)):
+        raise ValueError(f"{type(layer).__name__} has a mask or bias of its own, or is not causal")
+    window = model.get("sliding_window") or configured_window(layer) or 0
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))  # From [1, heads, tokens, size].
     if layer not in engine.caches:
         engine.caches[layer] = [x.new_empty(engine.pages, engine.page_size, *x.shape[1:]) for x in (k, v)]
     k_cache, v_cache = engine.caches[layer]
     harken.reshape_and_cache_flash(k, v, k_cache, v_cache, step.slots)
-    options = {"softmax_scale": model["scaling"], "softcap": model.get("softcap") or 0.0, "causal": True}
-    options |= {"window_size": ((model.get("sliding_window") or 0) - 1, -1), "learnable_sink": model.get("s_aux")}
+    options = {"softmax_scale": model.get("scaling"), "softcap": model.get("softcap") or 0.0, "causal": True}
+    options |= {"window_size": (window - 1, -1), "learnable_sink": model.get("s_aux")}
     options |= {"block_table": step.table, "seqused_k": step.lengths}
     out = harken.flash_attn_varlen_func(q, k_cache, v_cache, step.starts, None, step.longest, engine.context, **options)
     return out[None], None
@@ -122,13 +131,15 @@ class Engine:
         if min(pages, page_size, context, chunk) < 1 or draft < 0:
             raise ValueError("pages, page_size, context and chunk must be positive, and draft must not be negative")
         kinds = set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if kinds or model.config.is_encoder_decoder or not (model.can_generate() and model.is_backend_compatible()):
+        decoder = model.can_generate() and model.is_backend_compatible() and not model.config.is_encoder_decoder
+        if kinds or not decoder:
             raise ValueError(f"{type(model).__name__} is not a decoder of full or sliding attention layers alone")
         self.model, self.pages, self.page_size = model.eval(), pages, page_size
         self.chunk, self.draft, self.stop = chunk, draft, stop
         self.context = min(context, pages * page_size, model.config.max_position_embeddings)
         self.width = -(-self.context // page_size)
         self.caches: dict[torch.nn.Module, list[Tensor]] = {}
+        self.attended: set[torch.nn.Module] = set()  # The layers that this step has been through.
         self.free = list(range(pages))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -159,6 +170,7 @@ class Engine:
     @torch.no_grad()
     def forward(self, step: Step) -> Tensor:
         inputs = {"input_ids": step.tokens[None], "position_ids": step.positions[None], "logits_to_keep": step.scored}
+        self.attended.clear()
         config = self.model.config
         before, config._attn_implementation = config._attn_implementation, "engine"
         try:

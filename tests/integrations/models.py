@@ -24,6 +24,10 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gemma2": SLIDING | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
     # Every token takes both experts, so that rounding cannot change the routing.
     "gpt_oss": SLIDING | {"num_local_experts": 2, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    # These two state their window in their masks alone: one in every layer, the other in every second.
+    "phimoe": SLIDING | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "qwen2_moe": SLIDING | {"use_sliding_window": True, "mlp_only_layers": [0, 1]},
+    "diffllama": DECODER,
     "llama4_text": DECODER | {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 64, "moe_layers": []},
     "bert": ENCODER,
     "modernbert": ENCODER | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},

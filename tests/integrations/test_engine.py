@@ -43,6 +43,12 @@ def test_logits_match_transformers(target: Target, name: str) -> None:
     assert model.config._attn_implementation == "eager"
 
 
+@pytest.mark.parametrize("name", ["phimoe", "qwen2_moe"])
+def test_a_window_that_only_the_masks_state(name: str) -> None:
+    requests = example.Engine(tiny(name, "eager")).generate(prompts_of(30, 3), 8, keep_logits=True)
+    assert_logits_match(name, Target("cpu", torch.float32), requests)
+
+
 def test_every_fixed_shape_serves_steps(target: Target, monkeypatch: pytest.MonkeyPatch) -> None:
     engine = example.Engine(tiny("gemma2", "eager", *target), page_size=4, context=64, chunk=24, draft=1, padded=True)
     if target.device == "cuda":
@@ -155,6 +161,20 @@ def test_a_bad_request_is_refused(prompt: list[int], new_tokens: int, message: s
 def test_a_model_that_it_cannot_run_is_refused(name: str) -> None:
     with pytest.raises(ValueError, match="not a decoder of full or sliding attention"):
         example.Engine(tiny(name))
+
+
+def test_a_layer_that_attends_twice_is_refused() -> None:
+    with pytest.raises(ValueError, match="DiffLlamaAttention attends twice"):
+        example.Engine(tiny("diffllama", "eager")).generate(prompts_of(5), 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"attention_mask": torch.ones(1)}, {"position_bias": torch.ones(1)}, {"is_causal": False}]
+)
+def test_a_layer_with_its_own_mask_is_refused(options: dict[str, Any]) -> None:
+    engine, tensors = example.Engine(tiny("llama")), torch.zeros(3, 1, 2, 4, 8)
+    with pytest.raises(ValueError, match="a mask or bias of its own, or is not causal"):
+        example.paged_attention(torch.nn.Identity(), *tensors, engine=engine, step=None, **options)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])

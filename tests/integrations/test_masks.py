@@ -131,7 +131,7 @@ def test_a_models_own_overlay_is_refused() -> None:
 
 def test_a_hole_inside_a_window_is_refused() -> None:
     """The window counts the hole, so it covers fewer keys for some queries than for others."""
-    with pytest.raises(harken.Unsupported, match="cannot express this attention mask"):
+    with pytest.raises(harken.Unsupported, match="padding between real tokens inside a sliding window"):
         tiny("mistral")(random_tokens(1, 16), (torch.arange(16) != 5)[None])
 
 
@@ -139,6 +139,13 @@ def test_a_mask_for_other_lengths_is_refused() -> None:
     mask = create_causal_mask(tiny("llama").config, torch.zeros(1, 6, 64), None, None)
     with pytest.raises(harken.InvalidArgument, match=r"\(1, 6, 6\), not \(1, 6, 7\)"):
         keys_seen(mask, (1, 6, 7))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3), (3, 1)])
+def test_a_batch_of_one_is_shared(queries: int, keys: int) -> None:
+    q, k, v = torch.randn(queries, 2, 4, 8), torch.randn(keys, 2, 7, 8), torch.randn(keys, 2, 7, 8)
+    out, _ = AttentionInterface()["harken"](torch.nn.Identity(), q, k, v, None, is_causal=False)
+    torch.testing.assert_close(out.transpose(1, 2), (q @ k.mT / 8**0.5).softmax(-1) @ v)
 
 
 def test_a_position_bias_is_refused() -> None:

@@ -1,5 +1,6 @@
 """Tiny seeded models on harken, against the same models on eager attention."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import CompileConfig, GenerationConfig
 
+import harken
+from harken.integrations.transformers import configured_window
 from integrations.models import (
     DECODERS,
     Target,
@@ -97,6 +100,21 @@ def test_a_static_cache_compiles_once_and_whole(device: str) -> None:
 
     target = Target(device, torch.float32 if device == "cpu" else torch.bfloat16)
     assert_matches_eager("llama", target, compiled, lambda model: forced_logits(model, prompt, mask, following))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_a_padded_batch_compiles_whole(target: Target, name: str, side: str) -> None:
+    tokens, mask = random_tokens(4, 19, device=target.device), padding_mask(LENGTHS, side, target.device)
+    weights = torch.randn(sum(LENGTHS), 64).to(target.device)
+
+    def run(model: Any, wrap: Any = lambda model: model) -> Tensor:
+        hidden = wrap(model.base_model)(tokens, attention_mask=mask, use_cache=False)[0][mask.bool()]
+        return torch.cat([hidden.flatten().float(), gradients(model, (hidden * weights).sum())])
+
+    torch.compiler.reset()
+    whole = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    assert_matches_eager(name, target, partial(run, wrap=whole), run)
 
 
 def test_a_compiled_static_cache_outgrows_its_window() -> None:
@@ -189,6 +207,16 @@ def test_autocast_over_a_padded_cache(target: Target) -> None:
 def test_continuous_batching(target: Target, name: str) -> None:
     """gpt-oss's eager experts wait for the GPU, which a graph cannot."""
     assert_batching_matches_eager(name, target, "harken", graphs=target.device == "cuda" and name != "gpt_oss")
+
+
+@pytest.mark.parametrize("name", ["phimoe", "qwen2_moe"])
+def test_continuous_batching_keeps_a_window_that_only_the_masks_state(name: str) -> None:
+    assert_batching_matches_eager(name, Target("cpu", torch.float32), "harken", graphs=False)
+
+
+def test_a_layer_that_needs_its_mask_has_no_window() -> None:
+    with pytest.raises(harken.Unsupported, match="layer 0 is chunked_attention"):
+        configured_window(tiny("llama4_text").model.layers[0].self_attn)
 
 
 def test_continuous_batching_still_chooses_for_other_models() -> None:

@@ -45,6 +45,7 @@ class Layout:
     window: Window
     packing: Packing | None = None  # None if every row is one whole sequence.
     spans: tuple[Tensor, Tensor] | None = None  # Each row's first key and end, if the row is one unbroken sequence.
+    unread: Tensor | None = None  # The padding mask, if it was packed without a look at whether it hides anything.
 
     ndim: ClassVar[int] = 4  # By this transformers tells a finished mask from a padding mask.
 

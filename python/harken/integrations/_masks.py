@@ -1,6 +1,7 @@
 """Turns each form of mask that transformers has into a Layout."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from transformers.masking_utils import (
 )
 
 from harken import InvalidArgument, Unsupported
-from harken.integrations._layout import Layout, Shape, describe
+from harken.integrations._layout import Layout, Packing, Shape, describe
 
 # An additive mask hides a key with its type's least value, or with anything as low as this.
 HIDDEN = -1e9
@@ -46,9 +47,24 @@ def from_function(
     # A static cache gives its length as a tensor.
     aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     causal = mask_function is causal_mask_function and aligned
-    if (causal or mask_function is bidirectional_mask_function) and (padding is None or padding.all()):
-        return Layout(size, (-1, 0 if causal else -1))
+    if causal or mask_function is bidirectional_mask_function:
+        whole_prompt = q_length > 1 and (q_length == kv_length or not causal)  # Else packing would copy a cache.
+        if torch.compiler.is_compiling() and whole_prompt and padding is not None and len(padding) == batch_size:
+            return _pack_unread(size, causal, padding[:, kv_offset : kv_offset + kv_length].bool())
+        if padding is None or padding.all():
+            return Layout(size, (-1, 0 if causal else -1))
     return _evaluate(size, q_offset, kv_offset, mask_function, padding, use_vmap, device)
+
+
+def _pack_unread(size: Shape, causal: bool, real: Tensor) -> Layout:
+    """No shape depends on a value, so a graph can hold this: padding is sorted to the end, outside every sequence."""
+    batch, queries, keys = size
+    order = (~real).flatten().to(torch.uint8).argsort(stable=True)
+    starts = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+    if causal:
+        return Layout(size, (-1, 0), Packing(order, order, starts, starts, None, queries, keys), unread=real)
+    rows = torch.arange(batch + 1, device=real.device) * queries
+    return Layout(size, (-1, -1), Packing(None, order, rows, starts, None, queries, keys), unread=real)
 
 
 @_never_traced
@@ -65,14 +81,23 @@ def _evaluate(
     batch, queries, keys = size
     offset = int(q_offset)
 
-    def read(start: int, stop: int) -> Tensor:
+    def read(start: int, stop: int, padding: Tensor | None = padding) -> Tensor:
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         mask: Any = sdpa_mask(batch, stop - start, keys, offset + start, kv_offset, mask_function, padding, **options)
         return torch.as_tensor(mask[:, 0], dtype=torch.bool)
 
     covers_queries = padding is not None and padding.shape[1] >= offset + queries
     real_queries = padding[:, offset : offset + queries] if padding is not None and covers_queries else None
-    return describe(size, read, real_queries)
+    try:
+        return describe(size, read, real_queries)
+    except Unsupported:
+        # The padding is to blame if the mask is a window without it.
+        if padding is None or describe(size, partial(read, padding=None)).window[0] < 0:
+            raise
+    raise Unsupported(
+        "attention_mask has padding between real tokens inside a sliding window, which then holds fewer keys for some "
+        'queries than for others; put all padding on the left, or use attn_implementation="sdpa" or "eager"'
+    )
 
 
 @_never_traced

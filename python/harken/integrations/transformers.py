@@ -14,7 +14,7 @@ from harken import InvalidArgument, Unsupported
 from harken.integrations import _masks
 from harken.integrations._layout import Layout, Packing, Shape, Window
 
-__all__ = ["register"]
+__all__ = ["REFUSED", "configured_window", "register"]
 
 NAME = "harken"
 OLDEST = "5.27"
@@ -84,15 +84,24 @@ def _attention(
     if torch.is_autocast_enabled(q.device.type):  # harken's cache call would not cast them.
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if q.shape[0] != k.shape[0] and 1 in (q.shape[0], k.shape[0]):  # Such as learned queries that a batch shares.
+        batch = k.shape[0] if q.shape[0] == 1 else q.shape[0]
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     size = q.shape[0], q.shape[1], k.shape[1]
 
     # As in eager attention, a mask has the last word: `is_causal` and `sliding_window` only restate it.
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        if sliding_window is None and "write_index" in others:  # Continuous batching, which drops the model's masks.
+            sliding_window = configured_window(module)
         layout = Layout(size, _window(causal, sliding_window))
     elif isinstance(attention_mask, Layout):
         layout = attention_mask
-        if layout.extent != size and (layout.packing is not None or layout.window != (-1, -1)):
+        # Padding that may be all ones is read after all where real padding would be refused.
+        if layout.unread is not None and (cu_seq_lens_q is not None or layout.extent != size) and layout.unread.all():
+            layout = Layout(layout.extent, layout.window)
+        shared = layout.packing is None and (layout.window == (-1, -1) or layout.extent == (1, *size[1:]))
+        if layout.extent != size and not shared:
             raise InvalidArgument(f"attention_mask is for (batch, queries, keys) = {layout.extent}, not {size}")
     else:
         layout = _masks.from_tensor(attention_mask, size)
@@ -122,6 +131,16 @@ def _attention(
     if packing is None:
         return harken.flash_attn_func(q, k, v, **options), None
     return _attend_packed(q, k, v, packing, options), None
+
+
+def configured_window(module: Any) -> int | None:
+    """Some models state their window only in their masks. This reads it where transformers' paged cache does."""
+    config = getattr(module, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    kind = kinds[module.layer_idx] if kinds else "sliding_attention"
+    if kind not in ("full_attention", "sliding_attention"):
+        raise Unsupported(f"layer {module.layer_idx} is {kind}, which needs a mask; continuous batching makes none")
+    return getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
 
 
 def _window(causal: bool, sliding_window: int | tuple[int, int] | None) -> Window:
