@@ -102,7 +102,11 @@ void make_row_major(harken_tensor& tensor) {
 }
 
 TensorReader::TensorReader(nb::handle framework_of, nb::handle q)
-    : framework_of_(framework_of), q_(q), framework_(framework_of(q.type())), exchange_(exchange_of(framework_)) {
+    : framework_of_(framework_of),
+      q_(q),
+      framework_(framework_of(q.type())),
+      plain_type_(framework_.attr(HARKEN_NAME("plain_type"))),
+      exchange_(exchange_of(framework_)) {
   if (exchange_ == nullptr) stream_ = PyLong_AsVoidPtr(framework_.attr("stream")(q).ptr());
 }
 
@@ -128,12 +132,14 @@ void TensorReader::read_stack(nb::handle object, const char* name, const Stack& 
 
 dlpack::Tensor TensorReader::view(nb::handle object, const char* name, Use use) {
   const nb::object framework = object.type().is(q_.type()) ? framework_ : framework_of_(object.type());
-  if (exchange_ != nullptr && framework.is(framework_)) return view_directly(object, name, use);
+  const bool is_q = object.is(q_);
+  if (!object.type().is(plain_type_)) object = owners_.emplace_back(framework.attr("unwrap")(name, object));
+  if (exchange_ != nullptr && framework.is(framework_)) return view_directly(object, name, use, is_q);
   return view_exported(framework, object, name, use);
 }
 
 // PyTorch's way in, with no Python code on the usual path.
-dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, Use use) {
+dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, Use use, bool is_q) {
   dlpack::Tensor tensor{};
   if (exchange_->view(object.ptr(), &tensor) != 0) {
     PyErr_Clear();  // The slower way says what is wrong.
@@ -149,7 +155,7 @@ dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, 
       ((use == Use::kValues || use == Use::kResult) && is_unusual_float())) {
     framework_.attr("check")(name, object);
   }
-  if (!object.is(q_) || tensor.device_type == HARKEN_CPU) return tensor;
+  if (!is_q || tensor.device_type == HARKEN_CPU) return tensor;
   if (tensor.device_type == HARKEN_EXTENSION_DEVICE) {  // The exchange knows only PyTorch's own devices.
     stream_ = PyLong_AsVoidPtr(framework_.attr("stream")(object).ptr());
   } else if (exchange_->current_stream(tensor.device_type, tensor.device_index, &stream_) != 0) {
@@ -161,7 +167,7 @@ dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, 
 dlpack::Tensor TensorReader::view_exported(nb::handle framework, nb::handle object, const char* name, Use use) {
   const nb::object exported = framework.attr("export")(name, object, nb::steal(PyLong_FromVoidPtr(stream_)));
   // Unconsumed, a capsule frees its tensor when it is dropped.
-  PyObject* capsule = capsules_.emplace_back(exported[0]).ptr();
+  PyObject* capsule = owners_.emplace_back(exported[0]).ptr();
   dlpack::Tensor tensor{};
   if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
     tensor = *static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor"));

@@ -48,15 +48,16 @@ class TensorReader {
 
  private:
   dlpack::Tensor view(nb::handle object, const char* name, Use use);
-  dlpack::Tensor view_directly(nb::handle object, const char* name, Use use);
+  dlpack::Tensor view_directly(nb::handle object, const char* name, Use use, bool is_q);
   dlpack::Tensor view_exported(nb::handle framework, nb::handle object, const char* name, Use use);
 
   nb::handle framework_of_;
   nb::handle q_;
   nb::object framework_;
+  nb::object plain_type_;
   const dlpack::Exchange* exchange_ = nullptr;
   void* stream_ = nullptr;
-  std::vector<nb::object> capsules_;
+  std::vector<nb::object> owners_;
 };
 
 }  // namespace harken::python

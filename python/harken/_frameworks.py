@@ -38,6 +38,7 @@ class Framework:
     """Any DLPack producer. We cannot allocate its tensors, and on a GPU it runs on the default stream."""
 
     exchange: object = None
+    plain_type: type | None = None  # Its instances need no unwrapping.
     control: Callable[[int, int, int], int] = staticmethod(_no_control)
     workspace: Callable[[int, int, int, int], Workspace | None] = staticmethod(_no_workspace)
     is_autocasting: Callable[[], bool] = bool
@@ -49,6 +50,10 @@ class Framework:
     def records(self, *_tensors: Any) -> bool:
         """Whether a result of these tensors must carry a gradient."""
         return False
+
+    def unwrap(self, name: str, tensor: Any) -> Any:
+        """The tensor whose memory holds this one's values."""
+        return tensor
 
     def check(self, name: str, tensor: Any) -> None:
         """Refuses what a view of the tensor's memory would lose, and devices that DLPack cannot name."""
@@ -112,6 +117,7 @@ class PyTorch(Framework):
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        self.plain_type = torch.Tensor
         self._is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
         # The public test needs q's device, which takes ten times as long to look up.
         self.is_autocasting = torch._C._is_any_autocast_enabled
@@ -149,6 +155,17 @@ class PyTorch(Framework):
                 if tensor is not None and getattr(tensor, "requires_grad", False):
                     return not self._torch.is_inference_mode_enabled()
         return False
+
+    def unwrap(self, name: str, tensor: Any) -> Any:
+        """A subclass that runs its own operators may have no memory, and DLPack would give a wild pointer for it."""
+        plain = self._torch.Tensor.__torch_dispatch__
+        if getattr(type(tensor), "__torch_dispatch__", plain) is plain:
+            return tensor
+        collectives = sys.modules.get("torch.distributed._functional_collectives")
+        if isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ())):
+            self.check(name, tensor)
+            return self.unwrap(name, tensor.trigger_wait())
+        raise InvalidArgument(f"{name} is of type {type(tensor).__name__}, which cannot be read in place")
 
     def check(self, name: str, tensor: Any) -> None:
         if tensor.device.type not in ("cpu", "cuda", "meta", GPU_NAME):

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import harken
 from harken import flash_attn_func
@@ -118,6 +119,41 @@ def test_arrays_that_would_be_misread_are_refused(x, spoil, message):
 def test_tensors_that_would_be_misread_are_refused(tensor, spoil, message):
     with pytest.raises(harken.InvalidArgument, match=f"^k .*{message}"):
         flash_attn_func(tensor, spoil(tensor), tensor)
+
+
+class Wrapper(torch.Tensor):
+    """Like DTensor, it has a shape and an offset but no memory."""
+
+    def __new__(cls, like):
+        return cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, storage_offset=64)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        return NotImplemented
+
+
+def call_with_everything(tensor):
+    q, k, v = (tensor[0] * factor for factor in (1, 2, 3))
+    starts = torch.tensor([0, 2, len(q)], dtype=torch.int32)
+    call = {"q": q, "k": k, "v": v, "out": torch.zeros_like(q), "alibi_slopes": torch.ones(2)}
+    return call | {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 3, "max_seqlen_k": 3}
+
+
+@pytest.mark.parametrize("name", ["q", "k", "out", "alibi_slopes", "cu_seqlens_k"])
+def test_a_subclass_without_memory_is_refused(tensor, name):
+    call = call_with_everything(tensor)
+    with pytest.raises(harken.InvalidArgument, match=f"^{name} is of type Wrapper, which cannot be read in place"):
+        harken.flash_attn_varlen_func(**call | {name: Wrapper(call[name])})
+
+
+@pytest.mark.parametrize("name", ["q", "k", "out", "alibi_slopes", "cu_seqlens_k"])
+def test_a_collective_s_result_is_waited_for(tensor, name):
+    call = call_with_everything(tensor)
+    pending = AsyncCollectiveTensor(torch.stack([call[name]] * 2))[1]
+    assert not pending.completed
+    found = harken.flash_attn_varlen_func(**call | {name: pending})
+    assert pending.completed
+    assert torch.equal(found, harken.flash_attn_varlen_func(**call))
 
 
 @pytest.mark.parametrize("name", ["out", "alibi_slopes"])
