@@ -162,7 +162,7 @@ class PyTorch(Framework):
         if getattr(type(tensor), "__torch_dispatch__", plain) is plain:
             return tensor
         collectives = sys.modules.get("torch.distributed._functional_collectives")
-        if isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ())):
+        if collectives is not None and isinstance(tensor, collectives.AsyncCollectiveTensor):
             self.check(name, tensor)
             return self.unwrap(name, tensor.trigger_wait())
         raise InvalidArgument(f"{name} is of type {type(tensor).__name__}, which cannot be read in place")

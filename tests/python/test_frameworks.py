@@ -125,7 +125,7 @@ class Wrapper(torch.Tensor):
     """Like DTensor, it has a shape and an offset but no memory."""
 
     def __new__(cls, like):
-        return cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, storage_offset=64)
+        return cls._make_wrapper_subclass(cls, like.shape, like.stride(), storage_offset=64, dtype=like.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, *_):
