@@ -17,6 +17,10 @@ HARKEN_DEVICE bool is_elected() {
 
 class Barrier {
  public:
+  // What a barrier that waits for cp.async copies must expect beside its writers: an arrival from each lane. PTX can
+  // also add these as they come, but compute-sanitizer's synccheck takes that for an overflow.
+  static constexpr uint32_t kCopyArrivals = 32;
+
   HARKEN_DEVICE void init(uint32_t arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
@@ -37,7 +41,14 @@ class Barrier {
 
   // Before an arrival: the phase also lasts until the warp's cp.async copies have landed.
   HARKEN_DEVICE void await_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // In place of that, in a phase that has none.
+  HARKEN_DEVICE void skip_copies() {
+    if (is_elected()) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "n"(kCopyArrivals) : "memory");
+    }
   }
 
   HARKEN_DEVICE void arrive_after_copies() {
@@ -91,10 +102,10 @@ struct Ring {
   Barrier empty[kStages];
 
   // By one thread. A lane for each stage would be slower: the instruction takes only a uniform address.
-  HARKEN_DEVICE void init(uint32_t reading_warps, uint32_t writing_warps = 1) {
+  HARKEN_DEVICE void init(uint32_t reading_warps, uint32_t writers_arrivals = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writing_warps);
+      full[stage].init(writers_arrivals);
       empty[stage].init(reading_warps);
     }
   }

@@ -70,7 +70,7 @@ struct BackwardShared {
   HARKEN_DEVICE void init_barriers() {
     item_ring.init(Config::kConsumerWarps + Config::kConsumers);
     for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps);
-    q_ring.init(Config::kConsumerWarps, Config::kHasDoutRing ? 1 : 2);
+    q_ring.init(Config::kConsumerWarps, (Config::kHasDoutRing ? 1 : 2) + Barrier::kCopyArrivals);
     dout_ring.init(Config::kConsumerWarps);
     dscores_ring.init(4, Config::kSharesKeys ? 4 : Config::kConsumerWarps);
     for (auto& barrier : sums_full) barrier.init(4);

@@ -85,8 +85,8 @@ struct Shared {
     saw_bad_page = false;
     constexpr int kLoaderWarps = 3;
     item_ring.init(Config::kConsumerWarps + kLoaderWarps);
-    for (auto& ring : q_rings) ring.init(4);
-    for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps);
+    for (auto& ring : q_rings) ring.init(4, 1 + Barrier::kCopyArrivals);
+    for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps, Config::kLean ? 1 : 1 + Barrier::kCopyArrivals);
     item_nearly_loaded.init(1);
     fence_async_proxy();
   }

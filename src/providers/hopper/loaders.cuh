@@ -70,6 +70,7 @@ HARKEN_DEVICE void load_query_tile(const Params& params, const typename Config::
   const int32_t first_head = item.kv_head * static_cast<int32_t>(params.group.divisor());
   if (source.box_rows > 0) {
     const auto token = static_cast<int32_t>(params.group.quotient(first_row));
+    full.skip_copies();
     full.arrive_expecting(source.slabs * Config::kQuerySlabBytes);
     if (const int slab = cuda::lane_index(); slab < source.slabs) {
       Box(source.map, source.box_rows, sequence.q_page, sequence.q_begin + token,
@@ -103,6 +104,7 @@ HARKEN_DEVICE void load_queries(const Params& params, Shared<Config>& shared) {
       auto& ring = shared.q_rings[consumer];
       ring.wait_empty(at);
       if (cuda::uniform(item.spans[consumer].tiles.empty())) {
+        ring.full[at.stage()].skip_copies();
         ring.full[at.stage()].arrive();
       } else {
         load_query_tile<Config>(params, item, item.first_row + consumer * kConsumerRows,
@@ -192,6 +194,7 @@ class KeyLoader {
       }
       fence_async_proxy();
     }
+    if (!Config::kLean) full().skip_copies();
     full().arrive_expecting(from.slabs * loaded_bytes);
     if (read_once) {
       for_each_slab([&](int column, uint32_t to) { box.load_once(column, to, full()); });
