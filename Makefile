@@ -18,6 +18,8 @@ host_tests = $(CMAKE) -B $(1) -DHARKEN_TESTS=ON $(2) && $(BIN)/cmake --build $(1
 	$(BIN)/ctest --test-dir $(1) --output-on-failure --no-tests=error
 # $(call tidy,FOLDER,FILES) checks files with the flags of the build in a folder.
 tidy = echo $(2) | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p $(1)
+# make exports the options it is given, and those of the main build may name what the emulator cannot run.
+EMULATOR := -DHARKEN_VENDOR=emulator -DHARKEN_PROVIDERS= -DHARKEN_ARCHS=
 EMULATED := 'tests/emulator/*.cpp' 'tests/cpp/emulated_*.cpp'
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 NEW_CLANG := $(abspath $(BUILD))-hip/clang
@@ -45,7 +47,7 @@ test-install: develop wheel
 	$(BIN)/pytest tests/install
 
 test-sanitizers: $(VENV)/build-tools
-	$(call host_tests,$(BUILD)-sanitizers,-DHARKEN_VENDOR=emulator -DCMAKE_BUILD_TYPE=Debug \
+	$(call host_tests,$(BUILD)-sanitizers,$(EMULATOR) -DCMAKE_BUILD_TYPE=Debug \
 		-DCMAKE_C_FLAGS='$(SANITIZERS)' -DCMAKE_CXX_FLAGS='$(SANITIZERS)')
 
 test-aarch64: $(VENV)/build-tools
@@ -77,7 +79,7 @@ lint: develop
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(call tidy,$(BUILD),$(filter-out $(call sources,$(EMULATED) plugins),$(call sources,'*.c' '*.cpp')))
-	$(CMAKE) -B $(BUILD)-lint/emulator -DHARKEN_VENDOR=emulator -DHARKEN_TESTS=ON
+	$(CMAKE) -B $(BUILD)-lint/emulator $(EMULATOR) -DHARKEN_TESTS=ON
 	$(call tidy,$(BUILD)-lint/emulator,$(call sources,$(EMULATED)))
 	$(CMAKE) -B $(BUILD)-lint/plugin -S plugins/torch -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	$(call tidy,$(BUILD)-lint/plugin,$(call sources,'plugins/*.cpp'))
