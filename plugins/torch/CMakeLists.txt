@@ -19,7 +19,7 @@ list(POP_FRONT torch torch_folder torch_version torch_abi vendor)
 
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-add_library(harken_torch MODULE src/aten.cpp src/linked.cpp src/plugin.cpp src/resolver.cpp)
+add_library(harken_torch MODULE src/aten.cpp src/linked.cpp src/plugin.cpp src/resolver.cpp src/signed_weights.cpp)
 set_target_properties(harken_torch PROPERTIES CXX_STANDARD 20 CXX_EXTENSIONS OFF CXX_VISIBILITY_PRESET hidden
   INSTALL_RPATH "$ORIGIN/../torch/lib;${torch_folder}/lib")
 target_compile_options(harken_torch PRIVATE -Wall -Wextra -O1)

@@ -32,8 +32,9 @@ bool checks_device_values() {
 Refusal refusal_of(const Provider& provider, const Problem& problem, Pass pass) {
   if (provider.device_type() != problem.device.type) return std::string();
   if (Refusal reason = provider.unavailable()) return reason;
-  if (pass != Pass::kForward && provider.trainer() == nullptr) {
-    return pass == Pass::kBackward ? "it has no backward pass, so it gives no gradient" : "it needs a dropout_p of 0";
+  if (pass != Pass::kForward) {
+    if (provider.trainer() == nullptr) return pass == Pass::kBackward ? kNoBackward : "it needs a dropout_p of 0";
+    if (Refusal reason = provider.trainer()->refuses_pass(problem, pass)) return reason;
   }
   return provider.refuses(problem);
 }

@@ -9,8 +9,6 @@ namespace harken {
 // `argument` is what an error calls the name's source.
 const Provider& find_provider(ProviderList providers, const char* name, const char* argument = "provider");
 
-enum class Pass : uint8_t { kForward, kForwardWithDropout, kBackward };
-
 inline Pass forward_pass(const Dropout& dropout) {
   return dropout.active() ? Pass::kForwardWithDropout : Pass::kForward;
 }

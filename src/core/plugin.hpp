@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "core/problem.hpp"
+#include "core/training.hpp"
 
 namespace harken {
 
@@ -16,13 +16,17 @@ struct BorrowedKernel {
   int oldest_capability;
   const char* (*unavailable)();
   const char* (*refuses)(const Problem& problem);
-  const char* (*forward)(const Problem& problem, void* stream);
+  const char* (*forward)(const Problem& problem, const Dropout& dropout, void* stream);
+  const char* (*refuses_dropout)(const Problem& problem) = nullptr;  // Null if it has no dropout.
 };
+
+// Tells apart builds of one version whose structures differ.
+inline constexpr size_t kPluginLayoutBytes = sizeof(Problem) + sizeof(Dropout) + sizeof(BorrowedKernel);
 
 // A plug-in exports one of these as `harken_plugin`. The first two fields never move.
 struct Plugin {
   const char* version;
-  size_t problem_bytes;
+  size_t layout_bytes;
   const BorrowedKernel* kernels;
   size_t count;
 };

@@ -16,6 +16,8 @@ namespace harken {
 // Why not, or nothing if the answer is yes.
 using Refusal = std::optional<std::string>;
 
+inline constexpr const char* kNoBackward = "it has no backward pass, so it gives no gradient";
+
 // The caller's stream and scratch memory, as harken_context describes them.
 struct Resources {
   void* stream = nullptr;
@@ -40,11 +42,15 @@ class Platform {
   virtual void give_back(int32_t device, void* stream, void* memory) const noexcept = 0;
 };
 
-// The operations of a provider that can train. They take every problem that the provider accepts.
+enum class Pass : uint8_t { kForward, kForwardWithDropout, kBackward };
+
+// The operations of a provider that can train.
 class Trainer {
  public:
   virtual ~Trainer() = default;
 
+  // What it refuses of the problems that its provider accepts.
+  virtual Refusal refuses_pass(const Problem& /*problem*/, Pass /*pass*/) const { return std::nullopt; }
   // As Provider::forward, with the same workspace. It is also called if only s_dmask has elements.
   virtual void forward_with_dropout(const Problem& problem, const Dropout& dropout,
                                     const Resources& resources) const = 0;

@@ -30,7 +30,7 @@ ProviderList all_providers() {
 }
 
 void add_plugin(const Plugin& plugin) {
-  if (std::string_view(plugin.version) != HARKEN_VERSION || plugin.problem_bytes != sizeof(Problem)) {
+  if (std::string_view(plugin.version) != HARKEN_VERSION || plugin.layout_bytes != kPluginLayoutBytes) {
     fail_unsupported("the plug-in was built from other sources (version ", plugin.version,
                      ") than this harken " HARKEN_VERSION "; install it again");
   }

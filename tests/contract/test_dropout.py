@@ -4,16 +4,11 @@ import pytest
 import torch
 
 import harken
-from contract.calls import INF, dense, every_option, function_for, packed, paged, random_batch, run, to_device
-from contract.gradients import assert_close, gradients, incoming, plain_attention, plain_gradients, sequences_of
-from harken.check.accuracy import EPSILON, SMALLEST_STEP
+from contract.calls import dense, every_option, packed, paged, random_batch, run
+from contract.dropout import assert_dropped_out, assert_signed_weights, with_s_dmask
+from contract.gradients import assert_close, gradients, incoming, plain_gradients
 
 OPTIONS = {"plain": {}, "causal": {"causal": True}, "all": every_option()}
-
-
-def with_s_dmask(target, call, seed=0):
-    torch.manual_seed(seed)
-    return [x.cpu() for x in function_for(call)(**to_device(target, call), return_attn_probs=True)]
 
 
 def mask_of(target, lengths, heads=(4, 2), seed=0, dropout_p=0.5):
@@ -29,10 +24,7 @@ def test_out_and_gradients_use_the_mask_that_s_dmask_shows(trainer, options, dim
     batch = random_batch(trainer, dims=(dim, dim), dropout_p=0.3, **OPTIONS[options])
     out, _, s_dmask = with_s_dmask(trainer, packed(batch))
     kept, (dout, dlse) = ~s_dmask.signbit(), incoming(batch)
-    want, _ = plain_attention(
-        batch, batch.q.double(), batch.k.double(), batch.v.double(), batch.options.get("learnable_sink"), kept
-    )
-    assert ((out - want).norm(dim=-1) <= 2 * EPSILON[trainer.dtype_name] * want.norm(dim=-1)).all()
+    assert_dropped_out(trainer, batch, out, kept)
     torch.manual_seed(0)
     assert_close(
         trainer, batch, gradients(trainer, packed(batch), dout, dlse), plain_gradients(batch, dout, dlse, kept=kept)
@@ -44,15 +36,7 @@ def test_s_dmask_holds_the_unnormalised_weights(trainer, options):
     batch = random_batch(trainer, dropout_p=0.3, **OPTIONS[options])
     _, _, s_dmask = with_s_dmask(trainer, packed(batch))
     assert (s_dmask.shape, s_dmask.dtype) == ((7, 4, 256, 384), trainer.dtype)
-    want, visible = torch.zeros(s_dmask.shape, dtype=torch.float64), torch.zeros(s_dmask.shape, dtype=torch.bool)
-    for index, scores in sequences_of(batch, batch.q.double(), batch.k.double()):
-        if scores.numel():
-            place = index, slice(None), slice(scores.shape[1]), slice(scores.shape[2])
-            want[place], visible[place] = (scores - scores.amax(-1, keepdim=True)).exp().nan_to_num(), scores > -INF
-    torch.testing.assert_close(
-        s_dmask.abs().double(), want, rtol=EPSILON[trainer.dtype_name], atol=SMALLEST_STEP[trainer.dtype_name]
-    )
-    assert not s_dmask[~visible].signbit().any()
+    assert_signed_weights(trainer, batch, s_dmask)
 
 
 def test_dropout_leaves_the_lse_alone(trainer):

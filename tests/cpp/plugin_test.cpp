@@ -8,8 +8,11 @@
 #include <vector>
 
 #include "boundary.hpp"
+#include "core/borrowed.hpp"
+#include "core/dispatch.hpp"
 #include "core/error.hpp"
 #include "core/registry.hpp"
+#include "refusals.hpp"
 #include "resolver.hpp"
 #include "schema.hpp"
 
@@ -66,7 +69,7 @@ struct FakeGuard {
   ~FakeGuard() { events.emplace_back("leave"); }
 };
 
-void failing_kernel(const Problem& /*problem*/) {
+void failing_kernel(const Problem& /*problem*/, const Dropout& /*dropout*/) {
   events.emplace_back("run");
   throw std::runtime_error("out of memory\nat some frame");
 }
@@ -75,13 +78,53 @@ TEST(Boundary, AKernelRunsUnderItsGuardAndNoExceptionEscapes) {
   Problem problem;
   problem.device = {HARKEN_CUDA, 3};
   std::string stream = "stream";
-  EXPECT_STREQ((run_guarded<FakeGuard, failing_kernel>(problem, &stream)), "out of memory");
+  EXPECT_STREQ((run_guarded<FakeGuard, failing_kernel>(problem, {}, &stream)), "out of memory");
   EXPECT_THAT(events, testing::ElementsAre("enter 3 stream", "run", "leave"));
 }
 
+TEST(Plugins, DropoutReachesAKernelThatTakesItAndGradientsNone) {
+  static float probability;
+  BorrowedKernel kernel = {"borrowed",
+                           1,
+                           HARKEN_CPU,
+                           0,
+                           []() -> const char* { return nullptr; },
+                           [](const Problem& /*problem*/) -> const char* { return nullptr; },
+                           [](const Problem& /*problem*/, const Dropout& dropout, void* /*stream*/) -> const char* {
+                             probability = dropout.probability;
+                             return nullptr;
+                           }};
+  const BorrowedProvider provider(kernel);
+  const Provider* providers[] = {&provider};
+  Problem problem;
+  problem.device = {HARKEN_CPU, 0};
+  const auto refusal = [&](Pass pass) -> std::string {
+    try {
+      return choose_provider(providers, problem, "borrowed", pass).name();
+    } catch (const Failure& failure) {
+      return failure.what();
+    }
+  };
+  EXPECT_THAT(refusal(Pass::kForwardWithDropout), HasSubstr("needs a dropout_p of 0"));
+
+  kernel.refuses_dropout = linked_refuses_dropout;
+  EXPECT_EQ(refusal(Pass::kForwardWithDropout), "borrowed");
+  EXPECT_THAT(refusal(Pass::kBackward), HasSubstr("no backward pass"));
+  Dropout dropout;
+  dropout.probability = 0.25F;
+  provider.trainer()->forward_with_dropout(problem, dropout, {});
+  EXPECT_EQ(probability, 0.25F);
+  provider.forward(problem, {});
+  EXPECT_EQ(probability, 0);
+
+  problem.softcap = 5;
+  EXPECT_THAT(refusal(Pass::kForwardWithDropout), HasSubstr("with a softcap"));
+  EXPECT_EQ(refusal(Pass::kForward), "borrowed");
+}
+
 TEST(Plugins, OneFromOtherSourcesIsRefused) {
-  EXPECT_THROW(add_plugin({"0.0.0", sizeof(Problem), nullptr, 0}), Failure);
-  EXPECT_THROW(add_plugin({harken_version(), sizeof(Problem) - 8, nullptr, 0}), Failure);
+  EXPECT_THROW(add_plugin({"0.0.0", kPluginLayoutBytes, nullptr, 0}), Failure);
+  EXPECT_THROW(add_plugin({harken_version(), kPluginLayoutBytes - 8, nullptr, 0}), Failure);
 }
 
 TEST(Plugins, AFileThatIsNoneIsRefused) {

@@ -23,7 +23,7 @@ void require_aten() {
   if (!is_known_schema(schema)) throw std::runtime_error("this PyTorch's operator has an unknown schema: " + schema);
 }
 
-void run_aten(const Problem& problem) {
+void run_aten(const Problem& problem, const Dropout& /*dropout*/) {
   const Tensors tensors(problem);
   // The dense form drops a window that is wider than the keys, though earlier queries may still need it.
   const bool packs = problem.packed() || has_window(problem.window);

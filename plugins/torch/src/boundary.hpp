@@ -4,7 +4,7 @@
 #include <exception>
 #include <string>
 
-#include "core/problem.hpp"
+#include "core/training.hpp"
 
 namespace harken::torch_plugin {
 
@@ -23,11 +23,11 @@ const char* failure_of(Body body) noexcept {
 }
 
 // A Guard makes a device, and a stream of it, current while it lives.
-template <typename Guard, void (*kKernel)(const Problem&)>
-const char* run_guarded(const Problem& problem, void* stream) {
+template <typename Guard, void (*kKernel)(const Problem&, const Dropout&)>
+const char* run_guarded(const Problem& problem, const Dropout& dropout, void* stream) {
   return failure_of([&] {
     const Guard guard(problem.device.index, stream);
-    kKernel(problem);
+    kKernel(problem, dropout);
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "refusals.hpp"
 #include "resolver.hpp"
+#include "signed_weights.hpp"
 #include "tensors.hpp"
 
 namespace harken::torch_plugin {
@@ -52,8 +53,12 @@ Tensor lend_keys(const Tensors& tensors, int64_t rows, Optional& used_k, Optiona
 
 void require_linked() { mha_varlen_fwd(); }
 
-void run_linked(const Problem& problem) {
+void run_linked(const Problem& problem, const Dropout& dropout) {
   const Tensors tensors(problem);
+  const bool shows_mask = !dropout.s_dmask.empty();
+  if (shows_mask) tensors.whole(dropout.s_dmask).zero_();
+  if (problem.out.empty()) return;
+
   const auto keys = [&](const Rows& rows) { return problem.paged() ? tensors.whole(rows) : tensors.packed(rows); };
   Tensor q = tensors.packed(problem.q);
   Optional out = tensors.packed(problem.out), used_k = tensors.used_k(), table = tensors.table(),
@@ -68,8 +73,8 @@ void run_linked(const Problem& problem) {
 
   const std::vector<Tensor> results = mha_varlen_fwd()(
       q, keys(problem.k), keys(problem.v), out, tensors.starts_q(), tensors.starts_k(), used_k, no_left_pads, table,
-      slopes, tensors.most_queries(), most_keys + 1, 0, problem.scale, false, false, left,
-      Vendor::bound(problem.window.right, most_keys), problem.softcap, false, std::nullopt);
+      slopes, tensors.most_queries(), most_keys + 1, dropout.probability, problem.scale, false, false, left,
+      Vendor::bound(problem.window.right, most_keys), problem.softcap, shows_mask, std::nullopt);
   if (problem.paged()) {
     results[0].masked_fill_(keyless_rows.view({-1, 1, 1}), 0);
     results[1].masked_fill_(keyless_rows, INFINITY);
@@ -79,6 +84,7 @@ void run_linked(const Problem& problem) {
     whole.copy_(results[0].reshape(whole.sizes()));
   }
   tensors.store_lse(results[1]);
+  if (shows_mask) store_signed_weights(problem, results[2], dropout.s_dmask);
 }
 
 }  // namespace harken::torch_plugin

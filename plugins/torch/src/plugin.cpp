@@ -44,13 +44,15 @@ const char* unavailable() {
   return kReason.empty() ? nullptr : kReason.c_str();
 }
 
-constexpr BorrowedKernel kKernels[] = {{"aten", 60, Vendor::kDeviceType, Vendor::kOldestCapability,
-                                        unavailable<require_aten>, aten_refuses<Vendor>, run_guarded<Guard, run_aten>},
-                                       {"linked", 50, Vendor::kDeviceType, Vendor::kOldestCapability,
-                                        unavailable<require_linked>, linked_refuses, run_guarded<Guard, run_linked>}};
+constexpr BorrowedKernel kKernels[] = {
+    {"aten", 60, Vendor::kDeviceType, Vendor::kOldestCapability, unavailable<require_aten>, aten_refuses<Vendor>,
+     run_guarded<Guard, run_aten>},
+    {"linked", 50, Vendor::kDeviceType, Vendor::kOldestCapability, unavailable<require_linked>, linked_refuses,
+     run_guarded<Guard, run_linked>, linked_refuses_dropout}};
 
 }  // namespace
 }  // namespace harken::torch_plugin
 
-extern "C" HARKEN_API const harken::Plugin harken_plugin = {
-    HARKEN_VERSION, sizeof(harken::Problem), harken::torch_plugin::kKernels, std::size(harken::torch_plugin::kKernels)};
+extern "C" HARKEN_API const harken::Plugin harken_plugin = {HARKEN_VERSION, harken::kPluginLayoutBytes,
+                                                            harken::torch_plugin::kKernels,
+                                                            std::size(harken::torch_plugin::kKernels)};

@@ -66,4 +66,10 @@ inline const char* linked_refuses(const Problem& problem) {
   return flash_attention_refuses(problem);
 }
 
+inline const char* linked_refuses_dropout(const Problem& problem) {
+  if (problem.paged()) return "it needs a dropout_p of 0 with a block_table";
+  if (problem.softcap > 0) return "it needs a dropout_p of 0 with a softcap";
+  return nullptr;
+}
+
 }  // namespace harken::torch_plugin
