@@ -83,6 +83,15 @@ HARKEN_HOST_DEVICE BackwardItem backward_item(const Problem& problem, KeyTile ti
           .part = static_cast<int32_t>(part)};
 }
 
+// The steps in which some query sees one of some keys, counted from the item's first.
+HARKEN_HOST_DEVICE Range steps_seeing(const BackwardItem& item, const Window& window, int32_t group_size, Range keys,
+                                      int32_t tile_rows) {
+  const int32_t end = smaller(keys.end, item.keys.size());
+  if (end <= keys.begin) return {};
+  return {queries_seeing(item.sequence, window, item.keys.begin + keys.begin).begin / tile_rows * group_size,
+          divide_up(queries_seeing(item.sequence, window, item.keys.begin + end - 1).end, tile_rows) * group_size};
+}
+
 // How many key tiles add to a row tile's dq before this item's, if they go in ascending order.
 HARKEN_HOST_DEVICE uint32_t turn_of(const BackwardItem& item, const Window& window, int32_t first_query,
                                     uint32_t tile_keys) {

@@ -44,6 +44,11 @@ int check_item(const Problem& problem, const BackwardItem& item, std::map<int32_
     EXPECT_GT(visible, 0);
     EXPECT_EQ(item.unmasked.contains(step), visible == queries * kTiling.keys);
     EXPECT_EQ(turn_of(item, problem.window, row_tile * kTiling.rows, kTiling.keys), turns[step]++);
+    for (const Range keys : {Range{0, 2}, Range{2, 4}, Range{4, 6}}) {
+      const Range own = {item.keys.begin + keys.begin, smaller(item.keys.begin + keys.end, item.keys.end)};
+      EXPECT_EQ(steps_seeing(item, problem.window, problem.group_size(), keys, kTiling.rows).contains(step),
+                count_visible(problem, row_tile, own) > 0);
+    }
     covered += visible;
   }
   return covered;

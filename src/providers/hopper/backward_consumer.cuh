@@ -38,17 +38,40 @@ class BackwardConsumer {
     const Range steps = {cuda::uniform(item.steps.begin), cuda::uniform(item.steps.end)};
     const Range unmasked = {cuda::uniform(item.unmasked.begin), cuda::uniform(item.unmasked.end)};
     const uint32_t first_row = cuda::uniform<uint32_t>(backward_.row_of(item.sequence, 0));
+    const Range seen = steps_seeing_own_keys(item);
     for (auto& ring : shared_.kv_rings) ring.wait_full(kv_at_);
     constexpr int kLag = Config::kSharesKeys ? 0 : 1;
 #pragma unroll 1
     for (int32_t step = steps.end - 1; step >= steps.begin - kLag; --step) {
-      if (step >= steps.begin) take_step(item, step, !unmasked.contains(step), step == steps.begin);
+      if (step >= steps.begin) {
+        if (Config::kSharesKeys || seen.contains(step)) {
+          take_step(item, step, !unmasked.contains(step), step == steps.begin);
+        } else {
+          skip_step(step == steps.begin);
+        }
+      }
       if (step + kLag >= steps.end) continue;
       if (Config::kSharesKeys || dq_owner_.stage() == index_) multiply_for_dq(first_row);
       dq_owner_.advance();
     }
     shared_.kv_rings[0].release(kv_at_);
     kv_at_.advance();
+  }
+
+  HARKEN_DEVICE Range steps_seeing_own_keys(const cuda::BackwardItem& item) const {
+    const Range steps = cuda::steps_seeing(item, backward_.problem.window, backward_.group.divisor(),
+                                           {first_key(), first_key() + kConsumerRows}, Config::kRows);
+    return {cuda::uniform(steps.begin), cuda::uniform(steps.end)};
+  }
+
+  // For queries that see none of this consumer's keys. Waiting for them keeps it from arriving twice in a phase.
+  HARKEN_DEVICE void skip_step(bool is_last) {
+    shared_.q_ring.wait_full(q_at_);
+    shared_.q_ring.release(q_at_);
+    q_at_.advance();
+    dout_at_.advance();
+    if (is_last) shared_.kv_rings[1].release(kv_at_);
+    share_score_gradients({});
   }
 
   HARKEN_DEVICE void take_step(const cuda::BackwardItem& item, int32_t step, bool is_masked, bool is_last) {
