@@ -21,6 +21,8 @@ class Band {
 
   HARKEN_DEVICE bool is_chunked() const { return item_.chunks[index_].size() > 1; }
 
+  HARKEN_DEVICE bool is_spare(int row) const { return unit_row(row) >= item_.sequence.q_len * launch_.group.divisor(); }
+
   HARKEN_DEVICE Alibi alibi() const {
     Alibi alibi;
     if (!has_alibi()) return alibi;
@@ -35,7 +37,7 @@ class Band {
   }
 
   HARKEN_DEVICE void modify(Scores& scores, int32_t tile, const Alibi& alibi) const {
-    scale_and_cap(scores, launch_.scoring, launch_.problem.softcap > 0);
+    scale_and_cap<Config::kGeneral>(scores, launch_.scoring, launch_.problem.softcap > 0);
     if (!has_alibi()) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

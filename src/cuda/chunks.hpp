@@ -40,8 +40,13 @@ class Chunks {
   bool growing_ = false;
 };
 
-// The narrowest chunk: the fold after it must stay small beside its work. Fewer keys than two of them are never cut.
+// The narrowest chunk: the fold after it must stay small beside its work.
 inline constexpr uint32_t kLeastChunkKeys = 512;
+
+// Fewer keys than these are never cut. A decode is cut early, as a whole one would outlast the chunks of the others.
+HARKEN_HOST_DEVICE constexpr uint32_t least_keys_to_cut(uint32_t chunk_keys, bool decodes) {
+  return chunk_keys + (decodes ? chunk_keys / 4 : chunk_keys);
+}
 
 // Under token invariance prefill is cut too, and a fold of 128 rows takes as long as 256 keys do.
 inline constexpr uint32_t kLeastTokenChunkKeys = 2048;
@@ -68,7 +73,7 @@ HARKEN_HOST_DEVICE Chunks chunks_of(const Problem& problem, const Sequence& sequ
   // A fold's cost grows with the rows. Few KV heads make few items, so they are worth more folds.
   const uint32_t cheap_rows = units <= 4 ? 16 : 8;
   const uint32_t least_keys = kLeastChunkKeys * (rows <= cheap_rows ? 1 : rows <= kMostDecodeRows ? 2 : 4);
-  if (units > kItems / 2 || keys < 2 * least_keys) return {};
+  if (units > kItems / 2 || keys < least_keys_to_cut(least_keys, rows <= kMostDecodeRows)) return {};
   return {shift_for(larger(least_keys, divide_up(keys, kItems) * larger(units, 2U))), false};
 }
 

@@ -32,13 +32,14 @@ Launch::Launch(const Problem& problem, const Dropout& dropout, const Tiling& til
       dropout_gain(dropout.gain()) {}
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {
-  if (problem.capacity() < 2 * kLeastChunkKeys || plan_even_batch(problem, tiling).items > 0) return 0;
+  if (problem.capacity() < least_keys_to_cut(kLeastChunkKeys, true) || plan_even_batch(problem, tiling).items > 0)
+    return 0;
   const size_t granules = kSplitGranules + tiling.blocks * tiling.rows / kGranuleRows;
   return granules * granule_bytes(tiling.columns_v);
 }
 
-bool needs_general_kernel(const Problem& problem, const Dropout& dropout) {
-  return needs_modifiers(problem) || dropout.active() ||
+bool needs_rare_paths(const Problem& problem, const Dropout& dropout) {
+  return make_scoring(problem).outer != 1 || dropout.active() ||
          !(is_aligned(problem.q) && is_aligned(problem.k) && is_aligned(problem.v) && is_aligned(problem.out));
 }
 

@@ -45,9 +45,8 @@ size_t workspace_bytes(const Problem& problem, const Tiling& tiling);
 
 inline bool is_aligned(const Rows& rows) { return rows.is_wide(HARKEN_FLOAT16); }
 
-// The general kernel adds score modifiers, dropout and unaligned rows. With only the last it gives the plain kernel's
-// bits.
-bool needs_general_kernel(const Problem& problem, const Dropout& dropout);
+// Whether the call has dropout, unaligned rows or an unusual scale. Unaligned rows change no bit.
+bool needs_rare_paths(const Problem& problem, const Dropout& dropout);
 
 // The first of some tile shapes that holds the problem's heads. Smaller heads run zero-filled.
 template <typename Shapes>

@@ -138,16 +138,21 @@ class Partials {
     const uint32_t stride = unit_granules();
     float2 states[kChunksInFlight];
     float4 values[kChunksInFlight][kWarpGroups];
+    const char* first_state = reinterpret_cast<const char*>(&from->states[lane / 4]);
+    const char* first_values = reinterpret_cast<const char*>(&from->values[warp][lane]);
+    const uint32_t stride_bytes = stride * sizeof(Granule);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunksInFlight; ++chunk, from += stride) {
-      const auto* own_state = reinterpret_cast<const float2*>(&from->states[lane / 4]);
-      states[chunk] = chunk < count ? __ldcg(own_state) : float2{-kInfinity, 0};
+    for (int chunk = 0; chunk < kChunksInFlight; ++chunk) {
+      states[chunk] = {-kInfinity, 0};
+      load_past_l1_if(chunk < count, first_state + chunk * stride_bytes, states[chunk]);
 #pragma unroll
       for (int i = 0; i < kWarpGroups; ++i) {
-        const bool exists = chunk < count && (kGroups % 4 == 0 || warp + 4 * i < kGroups);
-        values[chunk][i] = exists ? __ldcg(&from->values[warp + 4 * i][lane]) : float4{};
+        values[chunk][i] = {};
+        load_past_l1_if(chunk < count && (kGroups % 4 == 0 || warp + 4 * i < kGroups),
+                        first_values + chunk * stride_bytes + 4 * i * sizeof from->values[0], values[chunk][i]);
       }
     }
+    from += kChunksInFlight * stride;
 #pragma unroll
     for (int chunk = 0; chunk < kChunksInFlight; ++chunk) {
       const Fold fold(state, {states[chunk].x, states[chunk].y}, launch_.scoring.scale_log2);

@@ -194,6 +194,19 @@ HARKEN_DEVICE void store_global_16_if(bool condition, void* to, uint4 value) {
       : "memory");
 }
 
+// These leave `value` alone unless `condition` holds. The compiler would branch, and work out each address anew.
+HARKEN_DEVICE void load_past_l1_if(bool condition, const void* from, float2& value) {
+  asm volatile("{\n.reg .pred load;\nsetp.ne.b32 load, %2, 0;\n@load ld.global.cg.v2.f32 {%0, %1}, [%3];\n}"
+               : "+f"(value.x), "+f"(value.y)
+               : "r"(static_cast<int>(condition)), "l"(from));
+}
+
+HARKEN_DEVICE void load_past_l1_if(bool condition, const void* from, float4& value) {
+  asm volatile("{\n.reg .pred load;\nsetp.ne.b32 load, %4, 0;\n@load ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%5];\n}"
+               : "+f"(value.x), "+f"(value.y), "+f"(value.z), "+f"(value.w)
+               : "r"(static_cast<int>(condition)), "l"(from));
+}
+
 // A named barrier opens once `threads` have reached it, by either call. Barrier 0 is __syncthreads.
 HARKEN_DEVICE void named_barrier_wait(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");

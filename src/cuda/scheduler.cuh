@@ -52,9 +52,12 @@ struct Assignment {
 
 // Run by one whole warp. A block takes items from one queue until none is left, and then from the other. A queue is
 // walked once per cost class, 32 sequences at a time; a block's item numbers only grow, so the walk never goes back.
-template <int kTileRows, int kTileKeys, int kWarps, bool kKeepsAll = false>
+template <int kTileRows, int kTileKeys, typename Survey>
 class Scheduler {
-  // How far the block has come. Every lane has a copy, in shared memory because the warp has few registers.
+  static constexpr bool kSorted = Survey::kSorted;
+
+  // How far the block has come. Every lane has a copy, in shared memory because the warp has few registers. Only the
+  // kernel that sorts has enough.
   struct Walk {
     int queue;
     uint32_t starters;
@@ -71,7 +74,7 @@ class Scheduler {
 
  public:
   struct Memory {
-    Survey<kTileRows, kTileKeys, kWarps, kKeepsAll> survey;
+    Survey survey;
     Plan plans[32];
     Walk walks[32];
   };
@@ -88,7 +91,7 @@ class Scheduler {
       const Assignment found = find_item();
       if (found.plan >= 0) return found;
       Ticket::leave(counter(), walk().number, walk().items_passed);
-      if (!uniform(walk().other_queue_waits)) return found;
+      if (kSorted || !uniform(walk().other_queue_waits)) return found;
       enter_queue(walk().queue ^ 1, gridDim.x - walk().starters, false);
       draw();
     }
@@ -98,16 +101,16 @@ class Scheduler {
   HARKEN_DEVICE void draw() { ticket_.draw(counter()); }
 
  private:
-  HARKEN_DEVICE Walk& walk() const { return memory_.walks[lane_index()]; }
-  HARKEN_DEVICE uint32_t& counter() const { return control_.items_drawn[walk().queue]; }
+  HARKEN_DEVICE Walk& walk() { return kSorted ? walk_in_registers_ : memory_.walks[lane_index()]; }
+  HARKEN_DEVICE uint32_t& counter() { return control_.items_drawn[kSorted ? kDecodeQueue : walk().queue]; }
 
   HARKEN_DEVICE Ticket enter_first_queue() {
     const auto& survey = memory_.survey;
     const bool decodes = survey.classes(kDecodeQueue) != 0;
-    const bool mixed = decodes && survey.classes(kPrefillQueue) != 0;
+    const bool mixed = !kSorted && decodes && survey.classes(kPrefillQueue) != 0;
     uint32_t decoders = decodes ? gridDim.x : 0;
     if (mixed) decoders = count_decoders(survey.cost(kDecodeQueue), survey.cost(kPrefillQueue), gridDim.x);
-    const bool decoder = blockIdx.x < decoders;
+    const bool decoder = kSorted || blockIdx.x < decoders;
     const uint32_t starters = decoder ? decoders : gridDim.x - decoders;
     enter_queue(decoder ? kDecodeQueue : kPrefillQueue, starters, mixed);
     return {decoder ? blockIdx.x : blockIdx.x - decoders, starters};
@@ -124,7 +127,7 @@ class Scheduler {
   }
 
   // Counted from the first item of the lanes' sequences.
-  HARKEN_DEVICE uint32_t item_in_group() const { return walk().number - walk().items_passed; }
+  HARKEN_DEVICE uint32_t item_in_group() { return walk().number - walk().items_passed; }
 
   HARKEN_DEVICE Assignment find_item() {
     uint32_t holders;
@@ -143,6 +146,7 @@ class Scheduler {
       chunks_after = index / (heads * plan.row_tiles);
       index -= chunks_after * heads * plan.row_tiles;
     }
+    if (kSorted) return {holder, index % heads, index / heads, chunks_after};
     const Place place = place_item(index, heads, PlainDivider{plan.row_tiles}, PlainDivider{plan.tail_units});
     return {holder, place.unit, place.row_tile, chunks_after};
   }
@@ -165,7 +169,8 @@ class Scheduler {
     __syncwarp();  // Every lane has read the last assignment's plan.
     plan.sequence = sequence;
     Load load = load_of(problem_, sequence, group_.divisor(), kTileRows, kTileKeys);
-    if (index > last || load.queue != walk().queue || cost_class(load.cost) != floor_log2(walk().classes)) {
+    if (index > last ||
+        (!kSorted && (load.queue != walk().queue || cost_class(load.cost) != floor_log2(walk().classes)))) {
       load.units = 0;
     }
 
@@ -174,6 +179,7 @@ class Scheduler {
     const uint32_t cost = __reduce_add_sync(kAllLanes, load.units * load.cost);
     const bool starts_at_once = walk().items_passed + units <= walk().starters;
     const auto ends_late = [&](uint32_t cost_left) {
+      if (kSorted && load.units > 0 && is_too_long(load.cost, walk().queue_cost, gridDim.x)) return true;
       return load.units > 0 && would_end_late(load.cost, starts_at_once ? walk().queue_cost : cost_left, starts_at_once,
                                               walk().granules_passed > 0, gridDim.x);
     };
@@ -196,7 +202,8 @@ class Scheduler {
   HARKEN_DEVICE void complete_plan(Plan& plan) const {
     const Sequence& sequence = plan.sequence;
     plan.row_tiles = count_row_tiles(sequence.q_len, group_.divisor(), kTileRows);
-    plan.tail_units = count_tail_units(sequence, problem_.window, problem_.k.heads, plan.row_tiles, gridDim.x);
+    plan.tail_units =
+        kSorted ? 1 : count_tail_units(sequence, problem_.window, problem_.k.heads, plan.row_tiles, gridDim.x);
     plan.chunks = chunks_of(problem_, sequence, group_.divisor(), kTileKeys);
     plan.split = {.chunks = plan.chunks.covering(tiles_in_use(sequence, problem_.window, kTileKeys))};
   }
@@ -219,6 +226,7 @@ class Scheduler {
   Control& control_;
   Memory& memory_;
   Ticket ticket_{0, 0};
+  Walk walk_in_registers_;
 };
 
 }  // namespace harken::cuda

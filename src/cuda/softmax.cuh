@@ -48,13 +48,13 @@ HARKEN_DEVICE void mask_row(float (&scores)[kScores], int row, Range visible, in
   keep_only(scores, row, visible_bits<kScores>(visible, first_key), -kInfinity);
 }
 
-template <int kScores>
+template <bool kMayScale, int kScores>
 HARKEN_DEVICE void scale_and_cap(float (&scores)[kScores], const Scoring& scoring, bool is_capped) {
   if (is_capped) {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) scores[i] = tanh_approx(__fmul_rn(scores[i], scoring.inner));
   }
-  if (scoring.outer != 1) {
+  if (kMayScale && scoring.outer != 1) {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], scoring.outer);
   }
@@ -131,9 +131,15 @@ class OnlineSoftmax {
   template <int kScores>
   HARKEN_DEVICE void exponentiate(float (&scores)[kScores], float scale_log2, const Rescale& rescale) {
 #pragma unroll
+    for (int i = 0; i < kScores; ++i) exponentiate_one(scores[i], row_of(i), scale_log2, rescale);
+  }
+
+  // The same for one of a lane's rows, where the other may be spare.
+  template <int kScores>
+  HARKEN_DEVICE void exponentiate_row(float (&scores)[kScores], int row, float scale_log2, const Rescale& rescale) {
+#pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      scores[i] = exp2_approx(__fmaf_rn(scores[i], scale_log2, -rescale.offset[row_of(i)]));
-      sum_[row_of(i)] = __fadd_rn(sum_[row_of(i)], scores[i]);
+      if (row_of(i) == row) exponentiate_one(scores[i], row, scale_log2, rescale);
     }
   }
 
@@ -146,6 +152,11 @@ class OnlineSoftmax {
   static constexpr float kSlack = 8;
   // A fused score * scale - offset is off by the rounding of the offset: 2^-13 at this size, 2^7 at 2^31.
   static constexpr float kLargestOffset = 4096;
+
+  HARKEN_DEVICE void exponentiate_one(float& score, int row, float scale_log2, const Rescale& rescale) {
+    score = exp2_approx(__fmaf_rn(score, scale_log2, -rescale.offset[row]));
+    sum_[row] = __fadd_rn(sum_[row], score);
+  }
 
   // True for NaN too, and so for every row without an offset.
   HARKEN_DEVICE bool outgrows(int row, float score, float scale_log2) const {

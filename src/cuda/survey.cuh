@@ -10,6 +10,8 @@ namespace harken::cuda {
 template <int kTileRows, int kTileKeys, int kWarps, bool kKeepsAll>
 class Survey {
  public:
+  static constexpr bool kSorted = false;
+
   // By every thread of the block, before a barrier. The other functions are for whole warps, after it.
   HARKEN_DEVICE void take(const Problem& problem, const Divider& group) {
     Totals totals{};

@@ -169,6 +169,19 @@ HARKEN_HOST_DEVICE bool would_end_late(uint32_t cost, uint32_t cost_left, bool s
   return cost > larger(slack, 4U) && (cost - slack) * blocks > cost_left;
 }
 
+// Whether a unit would outlast the others even if it went first.
+HARKEN_HOST_DEVICE bool is_too_long(uint32_t cost, uint32_t queue_cost, uint32_t blocks) {
+  return would_end_late(cost, queue_cost, true, false, blocks);
+}
+
+// Sorts a decoding batch, the largest key first: by the cost of a sequence's items, so that the small ones level the
+// end, and then by the cost of a whole unit, so that the longest folds are not the last. No two sequences are equal.
+HARKEN_HOST_DEVICE uint32_t order_key(uint32_t item_cost, uint32_t unit_cost, uint32_t sequence) {
+  constexpr uint32_t kMostCost = 4095;
+  return (smaller(item_cost, kMostCost) * (kMostCost + 1) + smaller(unit_cost, kMostCost)) * kKeptSequences +
+         (kKeptSequences - 1 - sequence);
+}
+
 // One bit for each of a lane's scores in a row that lies left of `column`. Lane `quad_lane` of the row's four holds
 // columns 8j + 2 * quad_lane and the next, as bits 2j and 2j + 1.
 template <typename Bits>

@@ -34,6 +34,10 @@ def _paged_by_cu_seqlens(batch):
     return _two_tables(batch) | {"seqused_k": None, "cu_seqlens_k": starts(batch.k_lens).int()}
 
 
+def _hinted_as_a_decode(batch):
+    return _two_tables(batch) | {"max_seqlen_q": 1}
+
+
 def _contiguous_cache(batch):
     return appending(contiguous_cache(batch, spare=0, rows=[1, 2, 0], left_pads=[4, 0, 9]), 2)
 
@@ -72,5 +76,8 @@ FAULTS = CACHE_FAULTS | {
     "page-that-only-the-last-queries-see": Fault(_two_tables, "block_table", (1, 19), 40, 1),
     "page-past-32-bits": Fault(_two_tables, "block_table", (0, 1), 2**32, 0),
     "page-of-v": Fault(_two_tables, "v_block_table", (LAST, 4), 40, LAST),
+    "page-of-a-split-decode": Fault(paged, "block_table", (1, 100), -1, 1, ((1, 30), (1, 2500), (3, 70))),
+    "first-page-of-a-whole-decode": Fault(paged, "block_table", (5, 0), -1, 5, ((1, 650),) * 66),
+    "last-page-of-a-prefill-hinted-as-a-decode": Fault(_hinted_as_a_decode, "block_table", (1, 19), 40, 1),
     "page-of-one-key": Fault(partial(paged, page_size=1), "block_table", (1, 200), 2**31 - 1, 1),
 }

@@ -18,6 +18,7 @@ from contract.calls import (
     run,
     same_bits,
     sinks,
+    slopes,
     to_device,
 )
 from contract.formula import check
@@ -27,6 +28,7 @@ KINDS = {
     "full": {"heads": (2, 2), "dims": (64, 64)},
     "causal": {"heads": (4, 1), "dims": (128, 128), "causal": True},
     "window": {"heads": (3, 1), "dims": (256, 256), "window_size": (150, 0)},
+    "modified": {"heads": (4, 1), "dims": (64, 64), "causal": True, "softcap": 5.0, "alibi_slopes": slopes(4)},
     "every-option": {"heads": (6, 2), "dims": (96, 96), **every_option(6)},
 }
 

@@ -43,6 +43,7 @@ TEST(Chunks, SpreadALoneDecodeAndLeaveALargePrefillWhole) {
   const Problem problem = problem_with(8, HARKEN_INVARIANCE_BATCH);
   EXPECT_THAT(chunks_in_use(problem, {.q_len = 1, .k_len = 4096}, 4, 128), FieldsAre(0, 8));
   EXPECT_THAT(chunks_in_use(problem, {.q_len = 1, .k_len = 65536}, 4, 128), FieldsAre(0, 16));
+  EXPECT_THAT(chunks_in_use(problem, {.q_len = 1, .k_len = 640}, 4, 128), FieldsAre(0, 2));
   EXPECT_THAT(chunks_in_use(problem, {.q_len = 4096, .k_len = 65536}, 4, 128), FieldsAre(0, 1));
 }
 
@@ -51,7 +52,10 @@ TEST(Chunks, AreFewAtAnyLengthAndOneWhereThereIsNoWorkspace) {
     for (const int32_t left : {700, 5000, 65535, 1 << 20, Window::kUnbounded}) {
       for (const uint32_t tile_keys : {64, 96, 128}) {
         const Problem problem = problem_with(1, invariance, {left, 0});
-        EXPECT_EQ(chunks_in_use(problem, {.q_len = 1, .k_len = 2 * kLeastChunkKeys - 1}, 1, tile_keys).size(), 1);
+        EXPECT_EQ(
+            chunks_in_use(problem, {.q_len = 1, .k_len = least_keys_to_cut(kLeastChunkKeys, true) - 1}, 1, tile_keys)
+                .size(),
+            1);
         for (const int32_t keys : {1024, 33333, 1 << 20, INT32_MAX}) {
           EXPECT_LE(chunks_in_use(problem, {.q_len = 1, .k_len = keys}, 1, tile_keys).size(), 160);
         }

@@ -112,6 +112,13 @@ TEST(WouldEndLate, SplitsALoneUnitButNotAFullWave) {
   EXPECT_TRUE(would_end_late(12, 4 * 12, false, true, 132));
 }
 
+TEST(OrderKey, RanksByItemThenUnitThenPlaceAtAnyCost) {
+  EXPECT_GT(order_key(8, 8, kKeptSequences - 1), order_key(4, UINT32_MAX, 0));
+  EXPECT_GT(order_key(4, 500, kKeptSequences - 1), order_key(4, 499, 0));
+  EXPECT_GT(order_key(UINT32_MAX, UINT32_MAX, 0), order_key(UINT32_MAX, UINT32_MAX, 1));
+  EXPECT_GT(order_key(UINT32_MAX, UINT32_MAX, 1), order_key(4000, 4000, 0));
+}
+
 TEST(ScoresLeftOf, FollowsTheFragmentLayout) {
   for (int lane = 0; lane < 4; ++lane) {
     for (int column = -3; column < 135; ++column) {

@@ -27,7 +27,7 @@ struct Config {
   static HARKEN_DEVICE int barrier_of_band(int /*band*/) { return 0; }
 
   using Item = cuda::Item<kBands, kKeys>;
-  using Scheduler = cuda::Scheduler<kRows, kKeys, kWarps>;
+  using Scheduler = cuda::Scheduler<kRows, kKeys, cuda::Survey<kRows, kKeys, kWarps, false>>;
 };
 
 template <int kTileRows, int kTileColumns>

@@ -7,6 +7,10 @@ namespace harken {
 namespace ampere {
 namespace {
 
+bool needs_general_kernel(const Problem& problem, const Dropout& dropout) {
+  return cuda::needs_modifiers(problem) || cuda::needs_rare_paths(problem, dropout);
+}
+
 cuda::Tiling tiling_of(const Shape& shape, const Problem& problem) {
   constexpr int kReservedBytes = 1024;  // By the driver, for each block.
   const int device = problem.device.index;
@@ -36,14 +40,14 @@ class AmpereProvider final : public cuda::TensorCoreProvider {
 
   // Dropout turns a plain kernel into a general one, which needs no more.
   size_t workspace_bytes(const Problem& problem) const override {
-    const Shape shape = shape_of(cuda::choose_shape(kShapes, problem), cuda::needs_general_kernel(problem, {}));
+    const Shape shape = shape_of(cuda::choose_shape(kShapes, problem), needs_general_kernel(problem, {}));
     return cuda::workspace_bytes(problem, tiling_of(shape, problem));
   }
 
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
     const size_t index = cuda::choose_shape(kShapes, problem);
-    const bool general = cuda::needs_general_kernel(problem, dropout);
+    const bool general = needs_general_kernel(problem, dropout);
     const cuda::Tiling tiling = tiling_of(shape_of(index, general), problem);
     const Params params(problem, dropout, tiling, resources);
     const uint32_t items = params.even_batch.items;

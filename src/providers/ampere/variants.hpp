@@ -46,7 +46,7 @@ enum Kind : int {
   kEven,  // Even batches of more than a band of rows, with a block for each item. See "Code layout" in
           // docs/architecture.md.
   kPlain,
-  kGeneral  // Adds what needs_general_kernel names.
+  kGeneral  // Adds softcap, ALiBi and what needs_rare_paths names.
 };
 
 // The general kernel has one band, which leaves it the registers for its modifiers.

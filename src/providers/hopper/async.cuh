@@ -139,6 +139,11 @@ HARKEN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Into L2. The address and the count are multiples of 16.
+HARKEN_DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // `rows` rows from `first_row` on, followed by zeros. See encode_map for how. Some element must be in bounds: for a box
 // with none the hardware reads the map's base, which lies before the tensor and may be unmapped.
 class Box {

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "cuda/item.cuh"
+#include "cuda/sorted_survey.cuh"
 #include "providers/hopper/async.cuh"
 #include "providers/hopper/params.hpp"
 #include "providers/hopper/wgmma.cuh"
 
 namespace harken::hopper {
 
-// The scheduler draws the next item when the loader of K has this many tiles left: in time to hide the draw.
+// The scheduler draws the next item when the loader of K has this many tiles left: in time to hide the draw. The decode
+// kernel draws after the last, because other blocks then use the memory, and a later draw shares the work more evenly.
 inline constexpr int kLeadTiles = 2;
 
 // Named barriers. Consumer c has two of its own, at these plus c.
@@ -21,7 +23,9 @@ struct Config {
   using Element = ElementType;
   static constexpr Shape kShape = shape_of(kShapeIndex, kKind);
   static constexpr bool kGeneral = kKind == hopper::kGeneral;
-  static constexpr bool kLean = kKind <= hopper::kLean;
+  static constexpr bool kModifies = kKind >= kModifiedDecode;
+  static constexpr bool kDecodes = decodes(kKind);
+  static constexpr bool kLean = kDecodes || kKind == hopper::kLean;
   static constexpr int kHeadDim = kShape.head_dim;
   static constexpr int kHeadDimV = kShape.head_dim_v;
   static constexpr int kKeys = kShape.keys;
@@ -37,7 +41,10 @@ struct Config {
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
   static constexpr bool kStoresMatrices = true;
   using Item = cuda::Item<kConsumers, kKeys>;
-  using Scheduler = cuda::Scheduler<kRows, kKeys, kThreads / 32, kLean>;
+  using Survey =
+      std::conditional_t<kDecodes, cuda::SortedSurvey<kRows, kKeys>, cuda::Survey<kRows, kKeys, kThreads / 32, kLean>>;
+  static_assert(!kDecodes || kThreads == cuda::kKeptSequences);
+  using Scheduler = cuda::Scheduler<kRows, kKeys, Survey>;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
   // Asking for more than the block was launched with would wait for ever.
@@ -79,10 +86,15 @@ struct Shared {
   Barrier item_nearly_loaded;  // Holds the scheduler back, so that a block does not claim work long before it is free.
 
   bool saw_bad_page;
+  int32_t
+      bad_sequences[Config::kItemStages];  // For the decoder: the last to have a bad page in each stage of the items.
 
   // By one thread.
   HARKEN_DEVICE void init_barriers() {
     saw_bad_page = false;
+    if constexpr (Config::kDecodes) {
+      for (int32_t& sequence : bad_sequences) sequence = -1;
+    }
     constexpr int kLoaderWarps = 3;
     item_ring.init(Config::kConsumerWarps + kLoaderWarps);
     for (auto& ring : q_rings) ring.init(4, 1 + Barrier::kCopyArrivals);

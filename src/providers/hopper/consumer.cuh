@@ -26,9 +26,6 @@ class Consumer {
       bool folds = false;
       if (own.empty()) {
         release_queries();
-      } else if constexpr (Config::kConsumers == 1) {
-        walk_tiles_plainly();
-        folds = drain_pipeline();
       } else {
         skip_tiles(own.begin - item().tiles.begin);
         begin_pipeline();
@@ -51,7 +48,7 @@ class Consumer {
     int32_t tile = cuda::uniform(own.tiles.begin);
     const int32_t last_tile = cuda::uniform(own.tiles.end) - 1;
     softmax_ = {};
-    if constexpr (Config::kGeneral) alibi_ = band().alibi();
+    if constexpr (Config::kModifies) alibi_ = band().alibi();
     release_keys(tile == last_tile);
     weigh_scores(tile, own.unmasked);
     pack_weights();
@@ -74,25 +71,6 @@ class Consumer {
       wait_for_output<0>(values_at);
       pack_weights();
       rescale.apply(out_);
-      has_output_ = true;
-    }
-  }
-
-  // Does what begin_pipeline and walk_tiles do in half the code. Decoding waits for memory, not for arithmetic.
-  HARKEN_DEVICE void walk_tiles_plainly() {
-    const cuda::Span own = span();
-    const int32_t last_tile = cuda::uniform(own.tiles.end) - 1;
-    softmax_ = {};
-    has_output_ = false;
-    for (int32_t tile = cuda::uniform(own.tiles.begin);; ++tile) {
-      begin_pipeline();
-      release_keys(tile == last_tile);
-      weigh_scores(tile, own.unmasked).apply(out_);
-      pack_weights();
-      if (tile == last_tile) return;
-      start_output(kv_at_);
-      wait_for_output<0>(kv_at_);
-      kv_at_.advance();
       has_output_ = true;
     }
   }
@@ -185,7 +163,7 @@ class Consumer {
   }
 
   HARKEN_DEVICE cuda::Rescale weigh_scores(int32_t tile, Range unmasked) {
-    if constexpr (Config::kGeneral) band().modify(scores_, tile, alibi_);
+    if constexpr (Config::kModifies) band().modify(scores_, tile, alibi_);
     if (!unmasked.contains(tile)) band().mask(scores_, tile);
     const cuda::Rescale rescale = softmax_.weigh(scores_, params_.scoring.scale_log2);
     if constexpr (Config::kGeneral) band().drop(scores_, tile);

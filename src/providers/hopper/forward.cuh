@@ -4,7 +4,9 @@
 #include "cuda/fill.cuh"
 #include "cuda/launch.cuh"
 #include "providers/hopper/consumer.cuh"
+#include "providers/hopper/decoder.cuh"
 #include "providers/hopper/loaders.cuh"
+#include "providers/hopper/read_ahead.cuh"
 #include "providers/hopper/schedule.cuh"
 
 namespace harken::hopper {
@@ -17,6 +19,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
 
   if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
+  if (Config::kDecodes && warp == Config::kThreads / 32 - 2) read_ahead(params);
   if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
   if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
   if (Config::kLean || params.even_batch.items == 0) shared.scheduler.survey.take(problem, params.group);
@@ -39,7 +42,12 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
     if (problem.packed()) {
       cuda::zero_padding(problem, {blockIdx.x * Config::kConsumerWarps + warp - 4, gridDim.x * Config::kConsumerWarps});
     }
-    Consumer<Config>(params, shared, warp - 4).run();
+    if constexpr (Config::kDecodes) {
+      Decoder<Config>(params, shared).run();
+      if (shared.scheduler.survey.saw_only_sound_decodes()) return;
+    } else {
+      Consumer<Config>(params, shared, warp - 4).run();
+    }
     if (problem.ragged()) {
       cuda::report_bad_sequences(params, shared.scheduler.survey.saw_bad_length(), shared.saw_bad_page,
                                  kConsumersBarrier, {warp - 4, Config::kConsumerWarps});

@@ -135,7 +135,8 @@ class KeyLoader {
       sequence_ = cuda::uniform(item().sequence.index);
       uint32_t found_end = 0;
       for (int32_t tile = begin; tile < end; ++tile, at_.advance()) {
-        if (operand_ == 0 && tile > begin && tile + kLeadTiles == end) shared_.item_nearly_loaded.arrive();
+        if (!Config::kDecodes && operand_ == 0 && tile > begin && tile + kLeadTiles == end)
+          shared_.item_nearly_loaded.arrive();
         const uint32_t first_key = tile * Config::kKeys;
         // A box can be cut short at its end, but not at its start.
         if (!Config::kLean && (source().box_rows == 0 || first_key < static_cast<uint32_t>(in_use_.begin))) {
@@ -156,6 +157,7 @@ class KeyLoader {
         }
         load_boxes(first_key);
       }
+      if (Config::kDecodes && operand_ == 0 && end - begin > kLeadTiles) shared_.item_nearly_loaded.arrive();
       shared_.item_ring.release(item_at_);
     }
   }
@@ -183,7 +185,8 @@ class KeyLoader {
         if (slab == 0 || slab < from.slabs) action(slab * kSlabColumns, slab_address(slab) + lanes_key * kSlabRowBytes);
       }
     };
-    const bool read_once = cuda::uniform(item().sequence.q_len) * params_.group.divisor() <= cuda::kMostDecodeRows;
+    const bool read_once =
+        Config::kDecodes || cuda::uniform(item().sequence.q_len) * params_.group.divisor() <= cuda::kMostDecodeRows;
 
     ring().wait_empty(at_);
     const int loaded_bytes = boxes * from.box_rows * kSlabRowBytes;
@@ -289,7 +292,9 @@ class KeyLoader {
       slots[i] = {page_of(entries[i], source().rows), params_.page_size.remainder(key + 32 * i)};
       bad |= slots[i].page == kBadPage;
     }
-    if (__any_sync(cuda::kAllLanes, bad)) shared_.saw_bad_page = true;
+    if (!__any_sync(cuda::kAllLanes, bad)) return;
+    shared_.saw_bad_page = true;
+    if constexpr (Config::kDecodes) shared_.bad_sequences[item_at_.stage()] = static_cast<int32_t>(sequence_);
   }
 
   HARKEN_DEVICE void warm_table(uint32_t key) const {

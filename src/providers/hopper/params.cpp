@@ -29,7 +29,7 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
 // (row in the box, row), with the base moved one box back. A box at (box_rows - n, first + n) then starts at row
 // `first` and leaves the first of those axes after n rows, and the hardware zeroes the rest without reading it.
 // False for strides that a map cannot hold, such as negative ones.
-bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t box_heads) {
+bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t box_heads, bool streams) {
   const auto bytes = [](int32_t extent, int64_t stride) {
     return static_cast<cuuint64_t>(extent > 1 ? stride * kElementBytes : 16);
   };
@@ -41,10 +41,12 @@ bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t 
                                              bytes(rows.pages, rows.page_stride)};
   const std::array<cuuint32_t, 5> box = {kSlabColumns, box_heads, box_rows, 1, 1};
   const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+  // Memory gives a row's two slabs faster if the first brings the second. A narrower row would bring another head's.
+  const auto promotion = streams && rows.columns % (2 * kSlabColumns) == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, static_cast<char*>(rows.data) - box_rows * row_bytes,
                    extents.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+                   CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 bool is_compact(const Rows& rows, const Indices& table) {
@@ -53,10 +55,10 @@ bool is_compact(const Rows& rows, const Indices& table) {
 }
 
 // `box_rows` is zero where no box fits the tile.
-Source make_source(const Rows& rows, const Indices& table, int32_t box_rows, int32_t box_heads) {
+Source make_source(const Rows& rows, const Indices& table, int32_t box_rows, int32_t box_heads, bool streams = false) {
   Source source{{}, rows, table, 0, divide_up(rows.columns, kSlabColumns), is_compact(rows, table), is_aligned(rows)};
   if (box_rows > 0 && source.aligned && rows.pages > 0 && rows.rows > 0 &&
-      encode_map(source.map, rows, box_rows, box_heads)) {
+      encode_map(source.map, rows, box_rows, box_heads, streams)) {
     source.box_rows = box_rows;
   }
   return source;
@@ -71,14 +73,46 @@ int32_t key_box_rows(const Problem& problem, int tile_keys) {
   return rows % kSwizzleRows == 0 ? rows : 0;
 }
 
+// Zero unless a page's elements lie together, in either order of slots and heads.
+uint32_t whole_page_bytes(const Rows& pool) {
+  constexpr int64_t kMostBytes = 1 << 30;
+  const int64_t elements = int64_t{pool.rows} * pool.heads * pool.columns;
+  const bool is_whole = !pool.empty() && is_aligned(pool) && (pool.row_stride | pool.head_stride) >= 0 &&
+                        pool.offset(0, pool.rows - 1, pool.heads - 1) + pool.columns == elements;
+  return is_whole ? smaller(elements * kElementBytes, kMostBytes) : 0;
+}
+
+ReadAhead plan_read_ahead(const Problem& problem) {
+  constexpr uint32_t kBlockBytes = 128 * 1024;  // Of K. With V, that is two thirds of an H100's L2 in all.
+  const Indices& lengths = problem.cache.given ? problem.cache.lengths : problem.seqused_k;
+  const uint32_t page_bytes = whole_page_bytes(problem.k);
+  const bool finds_keys = !problem.cache.rows.given && (lengths.given || !(problem.paged() || problem.cache.given));
+  if (page_bytes == 0 || !finds_keys) return {};
+  return {.lanes = kBlockBytes / smaller(page_bytes, ReadAhead::kPieceBytes),
+          .columns = problem.paged() ? static_cast<uint32_t>(problem.table_width) : 1,
+          .page_bytes = {page_bytes, problem.v_table.data == problem.k_table.data ? whole_page_bytes(problem.v) : 0},
+          .key_bytes = static_cast<uint32_t>(kElementBytes * problem.k.heads * problem.k.columns),
+          .lengths = lengths,
+          .sequences = cuda::Divider(problem.paged() ? problem.sequences : smaller(problem.sequences, problem.k.pages)),
+          .page_pieces = cuda::Divider(divide_up(page_bytes, ReadAhead::kPieceBytes))};
+}
+
 }  // namespace
+
+bool seems_to_decode(const Problem& problem) {
+  int64_t most_queries = problem.q.rows;
+  if (problem.packed()) most_queries -= smaller(problem.sequences, problem.q.rows) - 1;
+  if (problem.max_seqlen_q > 0) most_queries = smaller<int64_t>(most_queries, problem.max_seqlen_q);
+  return most_queries * problem.group_size() <= cuda::kMostDecodeRows;
+}
 
 Params::Params(const Problem& problem, const Dropout& dropout, const cuda::Tiling& tiling, const Resources& resources)
     : Launch(problem, dropout, tiling, resources),
       q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size())),
-      kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1),
-         make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1)},
-      may_gather(problem.window.left != Window::kUnbounded || kv[0].box_rows == 0 || kv[1].box_rows == 0) {}
+      kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1, seems_to_decode(problem)),
+         make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1, seems_to_decode(problem))},
+      may_gather(problem.window.left != Window::kUnbounded || kv[0].box_rows == 0 || kv[1].box_rows == 0),
+      read_ahead(seems_to_decode(problem) ? plan_read_ahead(problem) : ReadAhead{}) {}
 
 BackwardParams::BackwardParams(const cuda::Backward& backward)
     : Backward(backward),

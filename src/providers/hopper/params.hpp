@@ -9,6 +9,9 @@
 
 namespace harken::hopper {
 
+// The hint and the guess that no sequence is empty only choose between kernels that give the same bits.
+bool seems_to_decode(const Problem& problem);
+
 // How Q, K or V reaches shared memory.
 struct Source {
   CUtensorMap map;
@@ -20,6 +23,18 @@ struct Source {
   bool aligned;      // Rows are contiguous and start at multiples of 16 bytes.
 };
 
+// See read_ahead.cuh. A lane takes one piece of a page of K, and the same of V.
+struct ReadAhead {
+  static constexpr uint32_t kPieceBytes = 16 * 1024;
+
+  uint32_t lanes = 0;
+  uint32_t columns = 0;  // Of the table.
+  uint32_t page_bytes[2] = {};
+  uint32_t key_bytes = 0;  // Of all heads of K.
+  Indices lengths;         // Not given: all keys are in use.
+  cuda::Divider sequences, page_pieces;
+};
+
 struct Params : cuda::Launch {
   // For a problem with at least one row of output.
   Params(const Problem& problem, const Dropout& dropout, const cuda::Tiling& tiling, const Resources& resources);
@@ -27,6 +42,7 @@ struct Params : cuda::Launch {
   Source q;
   Source kv[2];
   bool may_gather;  // Keys.
+  ReadAhead read_ahead;
 };
 
 struct BackwardParams : cuda::Backward {

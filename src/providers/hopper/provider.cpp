@@ -13,19 +13,13 @@ cuda::Tiling tiling_of(const Shape& shape, const Problem& problem) {
   return {shape.rows(), shape.keys, shape.head_dim_v, gpu::gpus()[problem.device.index].multiprocessors};
 }
 
-// The hint and the guess that no sequence is empty only choose between kernels that give the same bits.
-bool seems_to_decode(const Problem& problem) {
-  int64_t most_queries = problem.q.rows;
-  if (problem.packed()) most_queries -= smaller(problem.sequences, problem.q.rows) - 1;
-  if (problem.max_seqlen_q > 0) most_queries = smaller<int64_t>(most_queries, problem.max_seqlen_q);
-  return most_queries * problem.group_size() <= cuda::kMostDecodeRows;
-}
-
 Kind kind_of(const Params& params, bool general) {
   if (general) return kGeneral;
-  if (params.even_batch.items > 0 || params.may_gather || params.problem.sequences > cuda::kKeptSequences)
-    return kPlain;
-  return seems_to_decode(params.problem) ? kDecode : kLean;
+  const Problem& problem = params.problem;
+  const bool lean = params.even_batch.items == 0 && !params.may_gather && problem.sequences <= cuda::kKeptSequences;
+  const bool decodes = lean && seems_to_decode(problem);
+  if (cuda::needs_modifiers(problem)) return decodes ? kModifiedDecode : kModified;
+  return decodes ? kDecode : lean ? kLean : kPlain;
 }
 
 // The kernel for few keys loads every slab of a tile, by TMA alone.
@@ -54,8 +48,9 @@ bool try_short(const Problem& problem, const Shape& shape, const Resources& reso
 }
 
 template <harken_dtype kType>
-constexpr std::array kLaunchers = {launch_forward<kType, kDecode>, launch_forward<kType, kLean>,
-                                   launch_forward<kType, kPlain>, launch_forward<kType, kGeneral>};
+constexpr std::array kLaunchers = {launch_forward<kType, kDecode>,   launch_forward<kType, kLean>,
+                                   launch_forward<kType, kPlain>,    launch_forward<kType, kModifiedDecode>,
+                                   launch_forward<kType, kModified>, launch_forward<kType, kGeneral>};
 
 template <harken_dtype kType>
 constexpr std::array kBackwardLaunchers = {launch_backward<kType, false>, launch_backward<kType, true>};
@@ -75,8 +70,8 @@ class HopperProvider final : public cuda::TensorCoreProvider {
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
     const size_t index = cuda::choose_shape(kShapes, problem);
-    const bool general = cuda::needs_general_kernel(problem, dropout);
-    if (!general && try_short(problem, kShapes[index], resources)) return;
+    const bool general = cuda::needs_rare_paths(problem, dropout);
+    if (!general && !cuda::needs_modifiers(problem) && try_short(problem, kShapes[index], resources)) return;
     const cuda::Tiling tiling = tiling_of(shape_of(index, general ? kGeneral : kPlain), problem);
     const Params params(problem, dropout, tiling, resources);
     const auto launch = (problem.dtype == HARKEN_FLOAT16 ? kLaunchers<HARKEN_FLOAT16>

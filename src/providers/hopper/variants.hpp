@@ -43,17 +43,21 @@ inline constexpr std::array kShapes = {
 
 // All kinds of kernel give the same bits. See "Code layout" in docs/architecture.md for why there are so many.
 enum Kind : int {
-  kDecode,  // As kLean, with one consumer and no pipeline, so prefill is slow in it.
-  kLean,    // Ragged calls whose keys all come by TMA.
-  kPlain,   // Adds even batches, gathered keys and any number of sequences.
-  kGeneral  // Adds what needs_general_kernel names.
+  kDecode,          // As kLean, with one consumer and no pipeline, so prefill is slow in it.
+  kLean,            // Ragged calls whose keys all come by TMA.
+  kPlain,           // Adds even batches, gathered keys and any number of sequences.
+  kModifiedDecode,  // kDecode with softcap and ALiBi.
+  kModified,        // kPlain with those.
+  kGeneral          // Adds what needs_rare_paths names.
 };
+
+constexpr bool decodes(Kind kind) { return kind == kDecode || kind == kModifiedDecode; }
 
 // A third consumer would leave the general kernel's loaders too few registers.
 constexpr Shape shape_of(size_t index, Kind kind) {
   Shape shape = kShapes[index];
   if (kind == kGeneral) shape.consumers = 2;
-  if (kind == kDecode) shape.consumers = 1;
+  if (decodes(kind)) shape.consumers = 1;
   return shape;
 }
 
