@@ -57,6 +57,15 @@ def test_linked_gives_the_s_dmask_that_its_output_used(linked, layout, options):
     torch.testing.assert_close(lse, with_s_dmask(linked, layout(batch) | {"dropout_p": 1e-6})[1])
 
 
+def test_linked_s_dmask_with_no_keys_or_next_to_no_dropout(linked):
+    call = packed(random_batch(linked, [(4, 0)], dropout_p=0.5), padding=3) | {"max_seqlen_k": 0}
+    assert with_s_dmask(linked, call)[2].numel() == 0
+    batch = random_batch(linked, [(128, 256)], dropout_p=1e-9)
+    out, _, s_dmask = with_s_dmask(linked, packed(batch))
+    assert_dropped_out(linked, batch, out, ~s_dmask.signbit())
+    assert s_dmask.signbit().double().mean() == pytest.approx(1 / 256, rel=0.3)
+
+
 def test_linked_follows_the_seed(linked):
     call = packed(random_batch(linked, [(20, 40)], dropout_p=0.5))
     shown = with_s_dmask(linked, call, seed=3)[0]

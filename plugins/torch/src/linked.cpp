@@ -4,6 +4,8 @@
 #include <c10/core/DefaultDtype.h>
 #include <dlfcn.h>
 
+#include <cfloat>
+#include <stdexcept>
 #include <vector>
 
 #include "refusals.hpp"
@@ -55,9 +57,15 @@ void require_linked() { mha_varlen_fwd(); }
 
 void run_linked(const Problem& problem, const Dropout& dropout) {
   const Tensors tensors(problem);
-  const bool shows_mask = !dropout.s_dmask.empty();
-  if (shows_mask) tensors.whole(dropout.s_dmask).zero_();
+  const Rows& s_dmask = dropout.s_dmask;
+  const bool shows_mask = !s_dmask.empty() && s_dmask.columns > 0;
+  if (shows_mask && (s_dmask.page_stride | s_dmask.row_stride | s_dmask.head_stride | s_dmask.column_stride) < 0) {
+    throw std::runtime_error("it takes no negative strides in s_dmask");
+  }
+  if (shows_mask) tensors.whole(s_dmask).zero_();
   if (problem.out.empty()) return;
+  // Where 1 - p rounds to 1, it would pick a kernel that writes no mask.
+  const float dropout_p = dropout.active() ? larger(dropout.probability, FLT_EPSILON) : 0;
 
   const auto keys = [&](const Rows& rows) { return problem.paged() ? tensors.whole(rows) : tensors.packed(rows); };
   Tensor q = tensors.packed(problem.q);
@@ -73,7 +81,7 @@ void run_linked(const Problem& problem, const Dropout& dropout) {
 
   const std::vector<Tensor> results = mha_varlen_fwd()(
       q, keys(problem.k), keys(problem.v), out, tensors.starts_q(), tensors.starts_k(), used_k, no_left_pads, table,
-      slopes, tensors.most_queries(), most_keys + 1, dropout.probability, problem.scale, false, false, left,
+      slopes, tensors.most_queries(), most_keys + 1, dropout_p, problem.scale, false, false, left,
       Vendor::bound(problem.window.right, most_keys), problem.softcap, shows_mask, std::nullopt);
   if (problem.paged()) {
     results[0].masked_fill_(keyless_rows.view({-1, 1, 1}), 0);
@@ -84,7 +92,7 @@ void run_linked(const Problem& problem, const Dropout& dropout) {
     whole.copy_(results[0].reshape(whole.sizes()));
   }
   tensors.store_lse(results[1]);
-  if (shows_mask) store_signed_weights(problem, results[2], dropout.s_dmask);
+  if (shows_mask) store_signed_weights(problem, results[2], s_dmask);
 }
 
 }  // namespace harken::torch_plugin

@@ -25,7 +25,7 @@ class Tensors {
     const auto stride = [&](int32_t extent, int64_t given) { return extent > 1 ? given : rows.columns; };
     return view(rows.data, {rows.pages, rows.rows, rows.heads, rows.columns},
                 {stride(rows.pages, rows.page_stride), stride(rows.rows, rows.row_stride),
-                 stride(rows.heads, rows.head_stride), 1},
+                 stride(rows.heads, rows.head_stride), rows.columns > 1 ? rows.column_stride : 1},
                 type_of(dtype));
   }
   at::Tensor whole(const Rows& rows) const { return whole(rows, problem_.dtype); }

@@ -87,7 +87,7 @@ ReadAhead plan_read_ahead(const Problem& problem) {
   const Indices& lengths = problem.cache.given ? problem.cache.lengths : problem.seqused_k;
   const uint32_t page_bytes = whole_page_bytes(problem.k);
   const bool finds_keys = !problem.cache.rows.given && (lengths.given || !(problem.paged() || problem.cache.given));
-  if (page_bytes == 0 || !finds_keys) return {};
+  if (problem.sequences == 0 || page_bytes == 0 || !finds_keys) return {};
   return {.lanes = kBlockBytes / smaller(page_bytes, ReadAhead::kPieceBytes),
           .columns = problem.paged() ? static_cast<uint32_t>(problem.table_width) : 1,
           .page_bytes = {page_bytes, problem.v_table.data == problem.k_table.data ? whole_page_bytes(problem.v) : 0},
