@@ -83,7 +83,7 @@ HARKEN_HOST_DEVICE BackwardItem backward_item(const Problem& problem, KeyTile ti
           .part = static_cast<int32_t>(part)};
 }
 
-// The steps in which some query sees one of some keys, counted from the item's first.
+// The steps in which some query sees one of `keys`, which count from the item's first key.
 HARKEN_HOST_DEVICE Range steps_seeing(const BackwardItem& item, const Window& window, int32_t group_size, Range keys,
                                       int32_t tile_rows) {
   const int32_t end = smaller(keys.end, item.keys.size());

@@ -273,7 +273,7 @@ class KeyLoader {
   }
 
   // Finds `key` and every 32nd after it. For one that is not in use, it finds some key that is.
-  // A bad page's sequence runs on without that page, and is overwritten with NaN in the end.
+  // A bad page's sequence runs on without that page, and ends as NaN.
   template <int kCount>
   HARKEN_DEVICE void find_keys(uint32_t key, Slot (&slots)[kCount]) const {
     if (!source().table.given || in_use_.empty()) {
