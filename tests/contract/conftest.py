@@ -104,6 +104,11 @@ def borrowed(request):
     return request.param
 
 
+@pytest.fixture(params=[target for target in BORROWED if target.provider == "linked"], ids=str)
+def linked(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _lse_starts_as_nan(monkeypatch):
     """A caller cannot pass lse, and recycled memory might hold the right answer already."""

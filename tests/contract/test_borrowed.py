@@ -37,13 +37,6 @@ def test_linked_takes_pages_and_aten_says_that_it_does_not(borrowed, page_size, 
             check(borrowed, batch, paged(batch, page_size))
 
 
-@pytest.fixture
-def linked(borrowed):
-    if borrowed.provider != "linked":
-        pytest.skip("aten has no dropout")
-    return borrowed
-
-
 @pytest.mark.parametrize("options", [*MASKS, {"causal": True, "alibi_slopes": slopes(4)}], ids=lambda x: "+".join(x))
 @pytest.mark.parametrize("layout", [dense, packed, functools.partial(packed, gap=3)], ids=["dense", "packed", "gaps"])
 def test_linked_gives_the_s_dmask_that_its_output_used(linked, layout, options):

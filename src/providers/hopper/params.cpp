@@ -28,7 +28,7 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
 // A map's bounds are its tensor's, but a box must end where its sequence does. So the row axis appears twice, as
 // (row in the box, row), with the base moved one box back. A box at (box_rows - n, first + n) then starts at row
 // `first` and leaves the first of those axes after n rows, and the hardware zeroes the rest without reading it.
-// False for strides that a map cannot hold, such as negative ones.
+// False for strides that a map cannot hold, such as negative ones. `streams` is for rows that may be read only once.
 bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t box_heads, bool streams) {
   const auto bytes = [](int32_t extent, int64_t stride) {
     return static_cast<cuuint64_t>(extent > 1 ? stride * kElementBytes : 16);
@@ -109,8 +109,8 @@ bool seems_to_decode(const Problem& problem) {
 Params::Params(const Problem& problem, const Dropout& dropout, const cuda::Tiling& tiling, const Resources& resources)
     : Launch(problem, dropout, tiling, resources),
       q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size())),
-      kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1, seems_to_decode(problem)),
-         make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1, seems_to_decode(problem))},
+      kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1, true),
+         make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1, true)},
       may_gather(problem.window.left != Window::kUnbounded || kv[0].box_rows == 0 || kv[1].box_rows == 0),
       read_ahead(seems_to_decode(problem) ? plan_read_ahead(problem) : ReadAhead{}) {}
 
