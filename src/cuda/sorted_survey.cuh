@@ -15,6 +15,13 @@ class SortedSurvey {
 
   // By every thread of the block, before a barrier. The other functions are for whole warps, after it.
   HARKEN_DEVICE void take(const Problem& problem, const Divider& group) {
+    // A warp without sequences holds nobody up, and is free for other work.
+    if (uniform(threadIdx.x) >= static_cast<uint32_t>(problem.sequences)) {
+      if (lane_index() == 0) totals_[threadIdx.x / 32] = {};
+      named_barrier_arrive(kTotalsBarrier, kKeptSequences);
+      named_barrier_arrive(kKeysBarrier, kKeptSequences);
+      return;
+    }
     const bool exists = threadIdx.x < static_cast<uint32_t>(problem.sequences);
     const Sequence sequence = exists ? resolve_sequence(problem, static_cast<int32_t>(threadIdx.x)) : Sequence{};
     const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
@@ -23,12 +30,12 @@ class SortedSurvey {
     const uint32_t warps_signs = __reduce_or_sync(
         kAllLanes, (sequence.fault != Fault::kNone ? kBadLength : 0) | (load.queue != kDecodeQueue ? kPrefill : 0));
     if (lane_index() == 0) totals_[threadIdx.x / 32] = {warps_cost, warps_signs};
-    __syncthreads();
+    named_barrier_wait(kTotalsBarrier, kKeptSequences);
 
     const bool splits = is_too_long(load.cost, cost(kDecodeQueue), gridDim.x);
     const uint32_t key = order_key(splits ? smaller(chunk_cost, load.cost) : load.cost, load.cost, threadIdx.x);
     keys_[threadIdx.x] = exists ? key : 0;
-    __syncthreads();
+    named_barrier_wait(kKeysBarrier, kKeptSequences);
     if (exists) sequences_[count_larger(key, problem.sequences)] = sequence;
   }
 
@@ -39,6 +46,7 @@ class SortedSurvey {
   HARKEN_DEVICE Sequence sequence(const Problem& /*problem*/, uint32_t place) const { return sequences_[place]; }
 
  private:
+  static constexpr int kTotalsBarrier = 14, kKeysBarrier = 15;  // The last two names, clear of a kernel's own.
   static constexpr uint32_t kBadLength = 1, kPrefill = 2;
 
   struct alignas(8) Totals {

@@ -19,10 +19,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
 
   if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
-  if (Config::kDecodes && warp == Config::kThreads / 32 - 2) read_ahead(params);
   if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
   if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
   if (Config::kLean || params.even_batch.items == 0) shared.scheduler.survey.take(problem, params.group);
+  if (Config::kDecodes && warp == Config::kThreads / 32 - 2) read_ahead(params);
   __syncthreads();
 
   // The two say the same, but ptxas puts the producers' code first after one and last after the other.

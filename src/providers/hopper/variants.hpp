@@ -57,7 +57,10 @@ constexpr bool decodes(Kind kind) { return kind == kDecode || kind == kModifiedD
 constexpr Shape shape_of(size_t index, Kind kind) {
   Shape shape = kShapes[index];
   if (kind == kGeneral) shape.consumers = 2;
-  if (decodes(kind)) shape.consumers = 1;
+  if (decodes(kind)) {
+    shape.consumers = 1;
+    shape.stages = smaller(shape.stages, 3);  // With more loads under way, memory is slower.
+  }
   return shape;
 }
 
