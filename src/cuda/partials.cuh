@@ -74,7 +74,7 @@ class Partials {
   // Folds all chunks into the output, a granule at a time. Each warp takes every fourth group of columns.
   HARKEN_DEVICE void fold_all() const {
     const int lane = lane_index();
-    const int warp = threadIdx.x % kWarpgroupThreads / 32;
+    const int warp = uniform(threadIdx.x % kWarpgroupThreads / 32);
     const uint32_t rows = uniform(live_rows());
 #pragma unroll 1
     for (uint32_t first = 0; first < rows; first += kGranuleRows) {
