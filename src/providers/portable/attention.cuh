@@ -1,10 +1,9 @@
-// The arithmetic of one item, by a whole block. A score is summed by one thread in order of column, and so is a tile's
-// P·V in order of key, which gives short and tall tiles the same bits. Both products go slice by slice through shared
-// memory, whose size therefore does not depend on the head size.
+// What short and tall items share, by a whole block: rows, keys and the softmax. Both products go slice by slice
+// through shared memory, whose size therefore does not depend on the head size.
 #pragma once
 
+#include "providers/portable/products.cuh"
 #include "providers/portable/result.cuh"
-#include "providers/portable/staging.cuh"
 
 namespace harken::portable {
 
@@ -20,7 +19,6 @@ class Attention {
   static constexpr int kRows = kTeams * kOwnRows;
 
  protected:
-  using Quads = float[kOwnRows][kQuad];
   using Weights = Tile<gpu::Float32, kRows, kTileKeys>;
 
   struct Header {
@@ -43,16 +41,10 @@ class Attention {
     __syncthreads();
   }
 
-  // Short tiles are often half empty, and a multiprocessor gives every block's first warps to the same schedulers. So
-  // blocks begin their rows at different teams.
-  static __device__ int team() {
-    return (threadIdx.x / kTeamThreads + (kKind == kTall ? 0 : blockIdx.x * 0x9e3779b1U >> 30 << 1)) % kTeams;
-  }
-  static __device__ int tile_row(int own) { return team() + own * kTeams; }
+  static __device__ int tile_row(int own) { return Products<kTeamThreads>::row(own); }
 
   __device__ const Sequence& sequence() const { return header_.item.sequence; }
   __device__ bool is_live(int own) const { return header_.queries[tile_row(own)].token < sequence().q_len; }
-  __device__ bool has_work() const { return kKind == kTall || is_live(0); }
 
   // Spare rows stand in for the last query.
   __device__ int32_t position(int row) const {
@@ -87,31 +79,6 @@ class Attention {
       offsets.k[index] = find(problem_.k, problem_.k_table);
     } else {
       offsets.v[index] = find(problem_.v, problem_.v_table);
-    }
-  }
-
-  template <typename Queries, typename Keys>
-  __device__ __forceinline__ void add_scores(const Queries& q, const Keys& k, int first_column, Quads& scores) const {
-    if (!has_work()) return;
-    constexpr int kStep = Keys::Pack::kColumns;
-    const int columns = smaller(problem_.q.columns - first_column, Keys::kColumns);
-#pragma unroll 2
-    for (int column = 0; column < columns; column += kStep) {
-      typename Keys::Pack keys[kQuad];
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) keys[i] = k.template read<kStep>(team_lane() + i * kTeamThreads, column);
-#pragma unroll
-      for (int own = 0; own < kOwnRows; ++own) {
-#pragma unroll
-        for (int first = 0; first < kStep; first += kQuad) {
-          const auto query = q.template read<kQuad>(tile_row(own), column + first);
-#pragma unroll
-          for (int i = 0; i < kQuad * kQuad; ++i) {
-            float& sum = scores[own][i % kQuad];
-            sum = fmaf(query.get(i / kQuad), keys[i % kQuad].get(first + i / kQuad), sum);
-          }
-        }
-      }
     }
   }
 
@@ -153,42 +120,12 @@ class Attention {
     return factor;
   }
 
-  template <typename Values, int kValueGroups>
-  __device__ __forceinline__ void add_values(const Weights& all_weights, const Values& v, int first_key,
-                                             Quads (&sums)[kValueGroups]) const {
-    if (!has_work()) return;
-#pragma unroll 2
-    for (int key = 0; key < Values::kRows; key += kQuad) {
-#pragma unroll
-      for (int group = 0; group < kValueGroups; ++group) {
-        gpu::Pack<typename Values::Type, kQuad> values[kQuad];
-#pragma unroll
-        for (int i = 0; i < kQuad; ++i) {
-          values[i] = v.template read<kQuad>(key + i, group * kGroupColumns + team_lane() * kQuad);
-        }
-#pragma unroll
-        for (int own = 0; own < kOwnRows; ++own) {
-          const auto weights = all_weights.template read<kQuad>(tile_row(own), first_key + key);
-#pragma unroll
-          for (int i = 0; i < kQuad * kQuad; ++i) {
-            float& sum = sums[group][own][i % kQuad];
-            sum = fmaf(weights.get(i / kQuad), values[i / kQuad].get(i % kQuad), sum);
-          }
-        }
-      }
-    }
-  }
-
   // A tile's sums start from zero, which keeps the rounding error of long rows small.
-  template <int kValueGroups>
-  __device__ __forceinline__ void accumulate(int first_group, const float (&factors)[kOwnRows],
-                                             const Quads (&sums)[kValueGroups]) {
+  template <int kWidth>
+  static __device__ __forceinline__ void accumulate(float (&earlier)[kWidth], float factor,
+                                                    const float (&tiles)[kWidth]) {
 #pragma unroll
-    for (int i = 0; i < kValueGroups * kOwnRows * kQuad; ++i) {
-      const int group = i / kQuad / kOwnRows, own = i / kQuad % kOwnRows;
-      float& sum = results_[own].sums[first_group + group][i % kQuad];
-      sum = fmaf(sum, factors[own], sums[group][own][i % kQuad]);
-    }
+    for (int i = 0; i < kWidth; ++i) earlier[i] = fmaf(earlier[i], factor, tiles[i]);
   }
 
   const Params& params_;

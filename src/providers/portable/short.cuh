@@ -16,13 +16,20 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
   using Base = Attention<Type, kGroups, kShort>;
   using Base::params_;
   using Base::problem_;
-  using typename Base::Quads;
 
-  static constexpr int kSliceGroups = smaller<int>(256 / sizeof(typename Type::Bits) / kGroupColumns, kGroups);
-  static constexpr int kSlice = kSliceGroups * kGroupColumns;
+  static constexpr int kColumns = kGroups * kGroupColumns;
+  static constexpr int kSlice = smaller<int>(256 / sizeof(typename Type::Bits), kColumns);
   using Queries = Tile<gpu::Float32, Base::kRows, kSlice>;
   using KeysOrValues = Tile<Type, kTileKeys, kSlice>;
   using Loads = Staging<Type, KeysOrValues>;
+
+  // With a team for each row, a half empty tile would leave half the block idle, and every row would convert K and V
+  // anew. So teams do only the softmax, and the products are spread more widely.
+  static constexpr int kLanes = 32;
+  using Spread = Products<kLanes>;
+  static constexpr int kSpreadRows = Base::kRows / Spread::kRowStep, kWidth = kSlice / kLanes;
+  using Scores = float[kSpreadRows][Spread::kOwnKeys];
+  using Sums = float[kSpreadRows][kWidth];
 
  public:
   static constexpr int kResidentBlocks = kGroups > 2 ? 3 : sizeof(Loads) > 4 * kWideBytes ? 4 : 5;
@@ -30,13 +37,20 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
   struct Shared {
     Queries q;
     typename Base::Weights weights;
-    KeysOrValues slice;
+    float factors[Base::kRows];
+    union {
+      KeysOrValues slice;
+      Tile<gpu::Float32, Base::kRows, kColumns> sums;
+    };
     KeyOffsets offsets[2];  // Of even and odd tiles.
     typename Base::Header header;
   };
 
   __device__ __forceinline__ ShortItem(const Params& params, Shared& shared, const Item& item)
-      : Base(params, shared.header, item), shared_(shared) {}
+      : Base(params, shared.header, item),
+        shared_(shared),
+        live_rows_(
+            static_cast<int>(smaller<int64_t>(unit_rows(problem_, item.sequence) - item.first_row, Base::kRows))) {}
 
   __device__ __forceinline__ void run() {
     const Item& item = shared_.header.item;
@@ -49,7 +63,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       total.fold(this->results_[0]);
     } while (++chunk < item.chunks.end);
     if (item.slot == kNoSlot) return this->write(0, total);
-    if (this->is_live(0)) slot_of<kGroups>(params_, item.slot, Base::team()) = total;
+    if (this->is_live(0)) slot_of<kGroups>(params_, item.slot, Base::tile_row(0)) = total;
   }
 
  private:
@@ -59,6 +73,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     this->locate(tiles.begin, shared_.offsets[tiles.begin % 2]);
     __syncthreads();
     Loads loads = load_keys(shared_.offsets[tiles.begin % 2], 0);
+    Sums sums[kColumns / kSlice] = {};
 #pragma unroll 1
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       const bool is_last = tile + 1 == tiles.end;
@@ -66,7 +81,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       KeyOffsets& next = shared_.offsets[1 - tile % 2];
       if (!is_last) this->locate(tile + 1, next);
 
-      Quads scores = {};
+      Scores scores = {};
 #pragma unroll 1
       for (int column = 0; column < problem_.q.columns; column += kSlice) {
         __syncthreads();
@@ -76,27 +91,81 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
         loads.store(shared_.slice);
         loads = column + kSlice < problem_.q.columns ? load_keys(own, column + kSlice) : load_values(own, 0);
         __syncthreads();
-        this->add_scores(shared_.q, shared_.slice, column, scores);
+        with_live_rows([&](auto rows) {
+          Spread::template add_scores<decltype(rows)::value>(shared_.q, shared_.slice, problem_.q.columns - column,
+                                                             scores);
+        });
       }
-      const float factors[] = {this->weigh(0, tile * kTileKeys, scores[0], shared_.weights)};
+      hand_to_teams(scores);
 
 #pragma unroll
-      for (int group = 0; group < kGroups; group += kSliceGroups) {
-        if (group > 0 && group * kGroupColumns >= problem_.v.columns) break;
+      for (int column = 0; column < kColumns; column += kSlice) {
+        if (column > 0 && column >= problem_.v.columns) break;
         __syncthreads();
         loads.store(shared_.slice);
-        if (const int later = group + kSliceGroups; later < kGroups && later * kGroupColumns < problem_.v.columns) {
-          loads = load_values(own, later * kGroupColumns);
+        if (const int later = column + kSlice; later < kColumns && later < problem_.v.columns) {
+          loads = load_values(own, later);
         } else if (!is_last) {
           loads = load_keys(next, 0);
         }
+        if (column == 0) weigh_row(tile);
         __syncthreads();
-        Quads sums[kSliceGroups] = {};
-        this->add_values(shared_.weights, shared_.slice, 0, sums);
-        this->accumulate(group, factors, sums);
+        average(sums[column / kSlice]);
       }
     }
+    hand_to_teams(sums);
     result.weight = sum_over_team(result.weight);
+  }
+
+  // Calls `body` with a constant: enough of this thread's rows to cover the live ones.
+  template <int kRows = kSpreadRows, typename Body>
+  __device__ __forceinline__ void with_live_rows(Body body) const {
+    if (live_rows_ > Spread::row(kRows / 2)) return body(std::integral_constant<int, kRows>{});
+    if constexpr (kRows > 1) with_live_rows<kRows / 2>(body);
+  }
+
+  __device__ __forceinline__ void hand_to_teams(const Scores& scores) {
+#pragma unroll
+    for (int own = 0; own < kSpreadRows; ++own) {
+#pragma unroll
+      for (int i = 0; i < Spread::kOwnKeys; ++i)
+        shared_.weights.values[Spread::row(own)][Spread::key(i)] = scores[own][i];
+    }
+  }
+
+  __device__ __forceinline__ void weigh_row(int32_t tile) {
+    const int row = Base::tile_row(0);
+    float scores[kQuad];
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) scores[i] = shared_.weights.values[row][team_lane() + i * kTeamThreads];
+    const float factor = this->weigh(0, tile * kTileKeys, scores, shared_.weights);
+    if (team_lane() == 0) shared_.factors[row] = factor;
+  }
+
+  __device__ __forceinline__ void average(Sums& earlier) {
+    with_live_rows([&](auto rows) {
+      Sums sums = {};
+      Spread::template add_values<decltype(rows)::value>(shared_.weights, shared_.slice, 0, sums);
+#pragma unroll
+      for (int own = 0; own < decltype(rows)::value; ++own)
+        Base::accumulate(earlier[own], shared_.factors[Spread::row(own)], sums[own]);
+    });
+  }
+
+  __device__ __forceinline__ void hand_to_teams(const Sums (&sums)[kColumns / kSlice]) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kColumns / kLanes * kSpreadRows; ++i) {
+      const int slice = i / kWidth / kSpreadRows, own = i / kWidth % kSpreadRows;
+      const int column = slice * kSlice + Spread::lane() * kWidth + i % kWidth;
+      shared_.sums.values[Spread::row(own)][column] = sums[slice][own][i % kWidth];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kGroups * kQuad; ++i) {
+      const int column = i / kQuad * kGroupColumns + team_lane() * kQuad + i % kQuad;
+      this->results_[0].sums[i / kQuad][i % kQuad] = shared_.sums.values[Base::tile_row(0)][column];
+    }
   }
 
   __device__ __forceinline__ Loads load_keys(const KeyOffsets& offsets, int first_column) const {
@@ -107,6 +176,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
   }
 
   Shared& shared_;
+  const int live_rows_;
 };
 
 }  // namespace harken::portable

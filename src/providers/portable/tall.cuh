@@ -11,7 +11,8 @@ class TallItem : public Attention<Type, kGroups, kTall> {
   using Base::kOwnRows;
   using Base::params_;
   using Base::problem_;
-  using typename Base::Quads;
+  using Teams = Products<kTeamThreads>;
+  using Quads = float[kOwnRows][kQuad];
 
   static constexpr int kSlice = 32;
   using Queries = Tile<gpu::Float32, Base::kRows, kSlice>;
@@ -75,11 +76,11 @@ class TallItem : public Attention<Type, kGroups, kTall> {
     queries.store(shared_.scoring.q);
     keys.store(shared_.scoring.k);
     __syncthreads();
-    this->add_scores(shared_.scoring.q, shared_.scoring.k, first_column, scores);
+    Teams::add_scores<kOwnRows>(shared_.scoring.q, shared_.scoring.k, problem_.q.columns - first_column, scores);
   }
 
   __device__ __forceinline__ void average(int group, const float (&factors)[kOwnRows]) {
-    Quads sums[1] = {};
+    Quads sums = {};
 #pragma unroll 1
     for (int first_key = 0; first_key < kTileKeys; first_key += Values::kRows) {
       const Staging<Type, Values> values(problem_.v, params_.v_wide, shared_.offsets.v + first_key,
@@ -87,9 +88,10 @@ class TallItem : public Attention<Type, kGroups, kTall> {
       if (first_key > 0 || group > 0) __syncthreads();
       values.store(shared_.averaging.v);
       __syncthreads();
-      this->add_values(shared_.averaging.weights, shared_.averaging.v, first_key, sums);
+      Teams::add_values<kOwnRows>(shared_.averaging.weights, shared_.averaging.v, first_key, sums);
     }
-    this->accumulate(group, factors, sums);
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) Base::accumulate(this->results_[own].sums[group], factors[own], sums[own]);
   }
 
   Shared& shared_;
