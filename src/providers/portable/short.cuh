@@ -24,7 +24,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
   using Loads = Staging<Type, KeysOrValues>;
 
   // With a team for each row, a half empty tile would leave half the block idle, and every row would convert K and V
-  // anew. So teams do only the softmax, and the products are spread more widely.
+  // anew. So teams do only the softmax, and the products are spread more widely. 64 lanes were no faster.
   static constexpr int kLanes = 32;
   using Spread = Products<kLanes>;
   static constexpr int kSpreadRows = Base::kRows / Spread::kRowStep, kWidth = kSlice / kLanes;
@@ -128,8 +128,9 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
 #pragma unroll
     for (int own = 0; own < kSpreadRows; ++own) {
 #pragma unroll
-      for (int i = 0; i < Spread::kOwnKeys; ++i)
+      for (int i = 0; i < Spread::kOwnKeys; ++i) {
         shared_.weights.values[Spread::row(own)][Spread::key(i)] = scores[own][i];
+      }
     }
   }
 
@@ -147,8 +148,9 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       Sums sums = {};
       Spread::template add_values<decltype(rows)::value>(shared_.weights, shared_.slice, 0, sums);
 #pragma unroll
-      for (int own = 0; own < decltype(rows)::value; ++own)
+      for (int own = 0; own < decltype(rows)::value; ++own) {
         Base::accumulate(earlier[own], shared_.factors[Spread::row(own)], sums[own]);
+      }
     });
   }
 
