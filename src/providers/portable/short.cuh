@@ -117,11 +117,12 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     result.weight = sum_over_team(result.weight);
   }
 
-  // Calls `body` with a constant: enough of this thread's rows to cover the live ones.
-  template <int kRows = kSpreadRows, typename Body>
+  // Calls `body` with the number of this thread's live rows as a constant, unless it has none.
+  template <typename Body>
   __device__ __forceinline__ void with_live_rows(Body body) const {
-    if (live_rows_ > Spread::row(kRows / 2)) return body(std::integral_constant<int, kRows>{});
-    if constexpr (kRows > 1) with_live_rows<kRows / 2>(body);
+    static_assert(kSpreadRows == 2);
+    if (live_rows_ > Spread::row(1)) return body(std::integral_constant<int, 2>{});
+    if (live_rows_ > Spread::row(0)) body(std::integral_constant<int, 1>{});
   }
 
   __device__ __forceinline__ void hand_to_teams(const Scores& scores) {
