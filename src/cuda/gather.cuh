@@ -10,6 +10,12 @@ HARKEN_DEVICE uint64_t row_address(const Rows& rows, uint32_t page, uint32_t row
   return reinterpret_cast<uint64_t>(static_cast<const uint16_t*>(rows.data) + rows.offset(page, row, head));
 }
 
+// Of a row in a compact pool, in pieces of 16 bytes. A page outside the pool stands for its last.
+HARKEN_DEVICE uint32_t compact_offset(const Rows& pool, uint32_t page, uint32_t row) {
+  return smaller<uint32_t>(page, pool.pages - 1) * static_cast<uint32_t>(pool.page_stride >> 3) +
+         row * static_cast<uint32_t>(pool.row_stride >> 3);
+}
+
 // Fills 16 bytes with the first `count` elements, and zeros.
 HARKEN_DEVICE void copy_elements(uint32_t to, const uint16_t* from, int64_t stride, int count) {
 #pragma unroll 1

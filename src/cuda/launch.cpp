@@ -38,6 +38,11 @@ size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {
   return granules * granule_bytes(tiling.columns_v);
 }
 
+bool is_compact(const Rows& rows, const Indices& table) {
+  return table.given && !table.wide && table.column_stride == 1 && !rows.empty() && is_aligned(rows) &&
+         (rows.page_stride | rows.row_stride) >= 0 && rows.offset(rows.pages - 1, rows.rows - 1, 0) / 8 <= UINT32_MAX;
+}
+
 bool needs_rare_paths(const Problem& problem, const Dropout& dropout) {
   return make_scoring(problem).outer != 1 || dropout.active() ||
          !(is_aligned(problem.q) && is_aligned(problem.k) && is_aligned(problem.v) && is_aligned(problem.out));

@@ -45,6 +45,9 @@ size_t workspace_bytes(const Problem& problem, const Tiling& tiling);
 
 inline bool is_aligned(const Rows& rows) { return rows.is_wide(HARKEN_FLOAT16); }
 
+// Paged and aligned, with a plain int32 table and a pool of under 2^32 pieces of 16 bytes.
+bool is_compact(const Rows& rows, const Indices& table);
+
 // Whether the call has dropout, unaligned rows or an unusual scale. Unaligned rows change no bit.
 bool needs_rare_paths(const Problem& problem, const Dropout& dropout);
 

@@ -50,6 +50,12 @@ struct alignas(128) Tile {
   char bytes[larger(kSlabs * kSlabBytes, 1)];
 };
 
+// Where a sequence's whole tiles are found.
+struct alignas(16) Origin {
+  uint64_t first_row;     // The KV head's, in the sequence or in the pool.
+  const uint32_t* pages;  // The sequence's row of the table.
+};
+
 struct Progress {
   cuda::Assignment assignment;
   int32_t chunks_before;
@@ -66,9 +72,9 @@ struct Shared {
   typename Config::Scheduler::Memory scheduler;
   typename Config::Item item;
   Range keys_in_use;
-  Range plain_tiles;       // Those that are wholly in use, if keys are not paged.
-  uint64_t first_rows[2];  // Likewise: the addresses of the first key and value.
-  Progress progress[32];   // Each lane of the first warp has a copy.
+  Range whole_tiles;      // Those that are wholly in use, unless keys are paged and not compact.
+  Origin origins[2];      // Of K and V.
+  Progress progress[32];  // Each lane of the first warp has a copy.
   bool saw_bad_page;
 };
 

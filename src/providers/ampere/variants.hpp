@@ -62,6 +62,7 @@ struct Params : cuda::Launch {
   bool q_aligned = cuda::is_aligned(problem.q);
   bool k_aligned = cuda::is_aligned(problem.k);
   bool v_aligned = cuda::is_aligned(problem.v);
+  bool compact = cuda::is_compact(problem.k, problem.k_table) && cuda::is_compact(problem.v, problem.v_table);
 };
 
 inline constexpr int kBackwardThreads = 256;

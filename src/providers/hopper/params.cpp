@@ -10,6 +10,7 @@ namespace harken::hopper {
 namespace {
 
 using cuda::is_aligned;
+using cuda::is_compact;
 
 constexpr int64_t kElementBytes = 2;
 constexpr int kSwizzleRows = 8;
@@ -47,11 +48,6 @@ bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t 
   return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, static_cast<char*>(rows.data) - box_rows * row_bytes,
                    extents.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                    CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
-
-bool is_compact(const Rows& rows, const Indices& table) {
-  return table.given && !table.wide && table.column_stride == 1 && !rows.empty() && is_aligned(rows) &&
-         (rows.page_stride | rows.row_stride) >= 0 && rows.offset(rows.pages - 1, rows.rows - 1, 0) / 8 <= UINT32_MAX;
 }
 
 // `box_rows` is zero where no box fits the tile.

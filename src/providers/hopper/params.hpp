@@ -19,7 +19,7 @@ struct Source {
   Indices table;
   int32_t box_rows;  // Of the map. Zero if there is none, and rows are gathered one by one.
   int32_t slabs;     // That hold some column.
-  bool compact;      // Paged and aligned, with a plain int32 table and a pool of under 2^32 pieces of 16 bytes.
+  bool compact;      // See is_compact.
   bool aligned;      // Rows are contiguous and start at multiples of 16 bytes.
 };
 
