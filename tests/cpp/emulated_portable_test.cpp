@@ -5,7 +5,7 @@
 #include "core/error.hpp"
 #include "gpu/platform.hpp"
 #include "problems.hpp"
-#include "providers/portable/work.hpp"
+#include "providers/portable/plan.cuh"
 
 namespace harken::test {
 namespace {
@@ -147,6 +147,42 @@ TEST(PortableChunks, AreWholeTilesAndCoverEveryKey) {
     EXPECT_EQ(portable::Chunks::start(chunk) % portable::kTileKeys, 0);
     EXPECT_EQ(portable::Chunks::of(portable::Chunks::start(chunk)), chunk);
     EXPECT_EQ(portable::Chunks::of(portable::Chunks::start(chunk + 1) - 1), chunk);
+  }
+}
+
+class PortablePlan : public testing::Test, protected Problems {
+ protected:
+  PortablePlan() : Problems(HARKEN_BFLOAT16) {}
+
+  // Of decodes with 8 rows for each of 8 KV heads. A plan reads only the lengths.
+  std::vector<portable::Plan> plan(const std::vector<int32_t>& lengths) {
+    std::vector<portable::Plan> plans(lengths.size() + 1);
+    portable::Params params{};
+    params.plans = plans.data();
+    params.multiprocessors = 132;
+    Problem& problem = params.problem;
+    problem = paged(Lengths(lengths.size(), {1, 1}), 8, 8, 1, 1);
+    problem.seqused_k = indices(lengths);
+    problem.table_width = INT32_MAX;
+    gpu::launch(portable::plan_items, 1, portable::kThreads, nullptr, params);
+    return plans;
+  }
+};
+
+TEST_F(PortablePlan, TheLongestDecodeIsSplitWhereverItIsAndTheLastOnesGetTheOtherSlots) {
+  constexpr int kRows = 64, kLongChunks = 96, kChunks = 8, kSequences = 131;
+  constexpr int kOthers = (portable::kSlots - kRows * kLongChunks) / (kRows * kChunks);
+  for (const int longest : {0, 40}) {
+    std::vector<int32_t> lengths(kSequences, 4096);
+    lengths[longest] = 65536;
+    const auto plans = plan(lengths);
+    int64_t slots = 0;
+    for (int index = 0; index < kSequences; ++index) {
+      EXPECT_EQ(plans[index].is_split, index == longest || index >= kSequences - kOthers) << index;
+      EXPECT_EQ(plans[index].before[portable::kSlot], slots) << index;
+      slots += int64_t{plans[index].is_split} * kRows * plans[index].chunks.size();
+    }
+    EXPECT_EQ(plans.back().before[portable::kSlot], portable::kSlots);
   }
 }
 

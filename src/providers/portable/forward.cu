@@ -57,20 +57,19 @@ template <typename Type, int kGroups>
 __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 4) finish(const Params params) {
   const Problem& problem = params.problem;
   const int team = threadIdx.x / kTeamThreads;
-  for_each_item<kFold>(params, kTeams, [&](const Item& item) {
-    const Query query = query_of(problem, item, team);
-    if (query.token == item.sequence.q_len || params.plans[item.sequence.index].is_bad) return;
+  for_each_number<kFold>(params, blockIdx.x * kTeams + team, gridDim.x * kTeams, [&](const Plan& plan, int32_t row) {
+    if (plan.is_bad) return;
+    const Query query = {row / problem.q.heads, row % problem.q.heads};
+    const Slot<kGroups>* slots = Slot<kGroups>::first_of(params, plan, query);
     Result<kGroups> total;
-#pragma unroll 4
-    for (int32_t chunk = 0; chunk < item.chunks.size(); ++chunk) {
-      total.fold(slot_of<kGroups>(params, item.slot + chunk, team));
-    }
-    total.template write<Type>(params, item.sequence, query);
+#pragma unroll 8
+    for (int32_t chunk = 0; chunk < plan.chunks.size(); ++chunk) total.fold(slots[chunk].load());
+    total.template write<Type>(params, plan.sequence, query);
   });
   for (int64_t index = blockIdx.x; index < problem.sequences; index += gridDim.x) {
-    if (!params.plans[index].is_bad) continue;
-    const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(index));
-    fill_rows<Type>(problem, sequence.q_page, rows_to_poison(problem, sequence), NAN, NAN, team, kTeams);
+    const Plan& plan = params.plans[index];
+    if (!plan.is_bad) continue;
+    fill_rows<Type>(problem, plan.sequence.q_page, rows_to_poison(problem, plan.sequence), NAN, NAN, team, kTeams);
   }
 }
 
@@ -84,21 +83,29 @@ void launch_all(const Params& params, void* stream) {
   const Problem& problem = params.problem;
   const int64_t blocks = int64_t{kBlocksOfAMultiprocessor} * params.multiprocessors;
   gpu::launch(plan_items, 1, kThreads, stream, params);
-  if (const int64_t rows = most_unit_rows(problem); rows > kMostShortRows) {
-    const int64_t most_tiles = divide_up<int64_t>(rows, kMostShortRows / 2) * problem.q.pages * problem.k.heads;
+  if (const int64_t unit = most_unit_rows(problem); unit > kMostShortRows) {
+    const int64_t most_tiles = divide_up<int64_t>(unit, kMostShortRows / 2) * problem.q.pages * problem.k.heads;
     gpu::launch(attend<Type, kGroups, kTall>, smaller(most_tiles, 4 * blocks), kThreads, stream, params);
   }
-  if (may_be_short(problem)) gpu::launch(attend<Type, kGroups, kShort>, blocks, kThreads, stream, params);
-  if (may_be_short(problem) || problem.ragged())
-    gpu::launch(finish<Type, kGroups>, blocks / 4, kThreads, stream, params);
+  // Blocks without an item cost a small call much of its time.
+  const int64_t rows = most_unit_rows(problem) * problem.q.pages;
+  const int64_t tiles = smaller((rows / kTeams + problem.sequences + 1) * problem.k.heads, blocks);
+  if (may_be_short(problem)) {
+    const int64_t most_items = tiles * (Chunks::of(static_cast<int32_t>(problem.capacity())) + 1);
+    gpu::launch(attend<Type, kGroups, kShort>, smaller(most_items, blocks), kThreads, stream, params);
+  }
+  if (may_be_short(problem) || problem.ragged()) {
+    gpu::launch(finish<Type, kGroups>, smaller(tiles, blocks / 4), kThreads, stream, params);
+  }
 }
 
 }  // namespace
 
 size_t workspace_bytes(const Problem& problem) {
   const bool may_split = may_be_short(problem) && problem.capacity() > Chunks::start(1);
-  const size_t result_bytes = (2 + groups_for(problem.v.columns) * kQuad) * sizeof(float);
-  return plan_bytes(problem) + (may_split ? size_t{kSlots} * kThreads * result_bytes : 0);
+  const int groups = groups_for(problem.v.columns);
+  const size_t slot_bytes = groups == 1 ? sizeof(Slot<1>) : groups == 2 ? sizeof(Slot<2>) : sizeof(Slot<4>);
+  return plan_bytes(problem) + (may_split ? kSlots * slot_bytes : 0);
 }
 
 void forward(const Problem& problem, const Resources& resources) {

@@ -11,81 +11,116 @@ struct Sums {
   int64_t total;
 };
 
-// Threads from number `sequences` on have nothing to add, and get only the total.
-__device__ inline Sums sum_over_block(int64_t value, int32_t sequences) {
-  __shared__ int64_t values[kThreads];
+// Within each team, and then over the teams.
+__device__ inline Sums sum_over_block(int64_t value) {
+  __shared__ int64_t values[kTeams][kTeamThreads], totals[kTeams];
+  const auto sum = [](const int64_t* terms, unsigned count, unsigned own) {
+    Sums sums{};
+    for (unsigned index = 0; index < count; ++index) {
+      if (index == own) sums.before = sums.total;
+      sums.total += terms[index];
+    }
+    return sums;
+  };
+  const unsigned team = threadIdx.x / kTeamThreads, lane = threadIdx.x % kTeamThreads;
+  values[team][lane] = value;
   __syncthreads();
-  values[threadIdx.x] = value;
+  const Sums within = sum(values[team], kTeamThreads, lane);
+  if (lane == 0) totals[team] = within.total;
   __syncthreads();
-  Sums sums{};
-#pragma unroll 8
-  for (unsigned thread = 0; thread < smaller<unsigned>(kThreads, sequences); ++thread) {
-    if (thread == threadIdx.x) sums.before = sums.total;
-    sums.total += values[thread];
-  }
-  return sums;
+  const Sums over = sum(totals, kTeams, team);
+  return {over.before + within.before, over.total};
 }
 
-// A sequence's tiles of rows, over all KV heads.
+// What a sequence asks for, over all KV heads, if its tiles are short.
 struct Load {
-  __device__ Load(const Params& params, const Sequence& sequence) {
-    const int64_t rows = unit_rows(params.problem, sequence);
-    if (rows > kMostShortRows) {
-      tall_tiles = params.problem.k.heads * divide_up<int64_t>(rows, params.tall_rows);
-    } else {
-      short_tiles = params.problem.k.heads * divide_up<int64_t>(rows, kTeams);
-      chunks = larger(chunks_of(params.problem, sequence).size(), 1);
+  __device__ Load(const Problem& problem, const Plan& plan) : chunks(larger(plan.chunks.size(), 1)) {
+    if (const int64_t unit = unit_rows(problem, plan.sequence); unit <= kMostShortRows) {
+      rows = problem.k.heads * unit;
+      tiles = problem.k.heads * divide_up<int64_t>(unit, kTeams);
     }
   }
 
-  __device__ int64_t short_chunks() const { return short_tiles * chunks; }
+  __device__ int64_t slots_if_over(int64_t most_whole_chunks) const {
+    return chunks > most_whole_chunks && rows * chunks <= kSlots ? rows * chunks : 0;
+  }
 
-  int64_t tall_tiles = 0;
-  int64_t short_tiles = 0;
-  int32_t chunks = 1;
+  int32_t chunks;
+  int64_t rows = 0;
+  int64_t tiles = 0;
 };
 
 // One block. Each thread has a run of neighbouring sequences.
-__global__ void __launch_bounds__(kThreads) plan_items(const Params params) {
+static __global__ void __launch_bounds__(kThreads) plan_items(const Params params) {
   const Problem& problem = params.problem;
   const int64_t run = divide_up(problem.sequences, kThreads);
-  const auto for_each_sequence = [&](auto body) {
+  const auto for_each_plan = [&](auto body) {
+#pragma unroll 1
     for (int64_t index = threadIdx.x * run; index < smaller<int64_t>((threadIdx.x + 1) * run, problem.sequences);
          ++index) {
-      const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(index));
-      body(params.plans[index], Load(params, sequence), sequence);
+      body(params.plans[index]);
     }
   };
-
-  const auto sum = [&](int64_t value) { return sum_over_block(value, problem.sequences); };
-
-  // A sequence is split if a tile of it is over half of the fair share of a block, at eight blocks a multiprocessor.
-  int64_t chunks = 0, slots = 0;
-  for_each_sequence([&](Plan&, const Load& load, const Sequence&) { chunks += load.short_chunks(); });
-  const int64_t most_whole_chunks = larger<int64_t>(sum(chunks).total / (16 * params.multiprocessors), 1);
-  const auto slots_wanted = [&](const Load& load) {
-    return load.chunks > most_whole_chunks && load.short_chunks() <= kSlots ? load.short_chunks() : 0;
+  const auto sum_over_loads = [&](auto term) {
+    int64_t sum = 0;
+    for_each_plan([&](const Plan& plan) { sum += term(Load(problem, plan)); });
+    return sum_over_block(sum);
   };
-  for_each_sequence([&](Plan&, const Load& load, const Sequence&) { slots += slots_wanted(load); });
 
-  // The last sequences get the slots, so that short items follow whole ones and fill the gaps that these leave.
-  const Sums wanted = sum(slots);
-  int64_t slot = wanted.total - wanted.before;
-  int64_t tall = 0, short_items = 0, folds = 0;
-  for_each_sequence([&](Plan& plan, const Load& load, const Sequence& sequence) {
-    const bool split = slots_wanted(load) > 0 && slot <= kSlots;
-    slot -= slots_wanted(load);
-    plan = {{tall, short_items, folds}, split ? static_cast<int32_t>(slot) : kNoSlot, sequence.fault != Fault::kNone};
-    tall += load.tall_tiles;
-    short_items += split ? load.short_chunks() : load.short_tiles;
-    folds += split ? load.short_tiles : 0;
+  for_each_plan([&](Plan& plan) {
+    const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(&plan - params.plans));
+    plan = {sequence, chunks_of(problem, sequence), sequence.fault != Fault::kNone};
   });
 
-  const Sums sums[kKinds] = {sum(tall), sum(short_items), sum(folds)};
+  // A sequence is worth splitting if a tile of it is over a quarter of a block's fair share, at four blocks a
+  // multiprocessor. The longest are sure of their slots.
+  const int64_t all_chunks = sum_over_loads([](const Load& load) { return load.tiles * load.chunks; }).total;
+  const int64_t worth = larger<int64_t>(all_chunks / (16 * params.multiprocessors), 1);
+  int64_t sure = worth, taken = 0;
+  while ((taken = sum_over_loads([=](const Load& load) { return load.slots_if_over(sure); }).total) > kSlots) sure *= 2;
+
+  // The rest go to the last sequences, so that short items follow whole ones and fill the gaps that these leave.
+  const auto hoped_for = [=](const Load& load) { return load.slots_if_over(worth) - load.slots_if_over(sure); };
+  const Sums hopes = sure == worth ? Sums{} : sum_over_loads(hoped_for);
+  int64_t later_hopes = hopes.total - hopes.before, counts[kCounts] = {};
+  for_each_plan([&](Plan& plan) {
+    const Load load(problem, plan);
+    const bool split = load.slots_if_over(taken + later_hopes <= kSlots ? worth : sure) > 0;
+    const int64_t unit = unit_rows(problem, plan.sequence);
+    later_hopes -= hoped_for(load);
+    plan.is_split = split;
+    for (int count = 0; count < kCounts; ++count) plan.before[count] = counts[count];
+    counts[kTall] += unit > kMostShortRows ? problem.k.heads * divide_up<int64_t>(unit, params.tall_rows) : 0;
+    counts[kShort] += split ? load.tiles * load.chunks : load.tiles;
+    counts[kFold] += split ? load.rows : 0;
+    counts[kSlot] += split ? load.rows * load.chunks : 0;
+  });
+
 #pragma unroll
-  for (int kind = 0; kind < kKinds; ++kind) {
-    for_each_sequence([&](Plan& plan, const Load&, const Sequence&) { plan.items_before[kind] += sums[kind].before; });
-    if (threadIdx.x == 0) params.plans[problem.sequences].items_before[kind] = sums[kind].total;
+  for (int count = 0; count < kCounts; ++count) {
+    const Sums sums = sum_over_block(counts[count]);
+    counts[count] = sums.before;
+    if (threadIdx.x == 0) params.plans[problem.sequences].before[count] = sums.total;
+  }
+  for_each_plan([&](Plan& plan) {
+    for (int count = 0; count < kCounts; ++count) plan.before[count] += counts[count];
+  });
+}
+
+// Calls `body` with the plan of every `step`th item of one kind from `first` on, and the item's number in that plan.
+template <Kind kKind, typename Body>
+__device__ __forceinline__ void for_each_number(const Params& params, int64_t first, int64_t step, Body body) {
+  const Plan* plans = params.plans;
+  const int32_t sequences = params.problem.sequences;
+  int32_t index = 0;
+  for (int64_t number = first; number < plans[sequences].before[kKind]; number += step) {
+    for (int32_t end = sequences; end - index > 1;) {
+      const int32_t middle = index + (end - index) / 2;
+      const bool is_later = plans[middle].before[kKind] <= number;
+      index = is_later ? middle : index;
+      end = is_later ? end : middle;
+    }
+    body(plans[index], number - plans[index].before[kKind]);
   }
 }
 
@@ -95,39 +130,27 @@ struct Item {
   int32_t kv_head;
   int64_t first_row;
   Range chunks;
-  int32_t slot;  // Of its first chunk, if the sequence is split.
 };
 
-// Calls `body` with each of this block's items of one kind.
+// Calls `body` with each of this block's tall or short items.
 template <Kind kKind, typename Body>
 __device__ __forceinline__ void for_each_item(const Params& params, int tile_rows, Body body) {
   const Problem& problem = params.problem;
-  const Plan* plans = params.plans;
-  int32_t index = 0;
-  for (int64_t number = blockIdx.x; number < plans[problem.sequences].items_before[kKind]; number += gridDim.x) {
-    for (int32_t end = problem.sequences; end - index > 1;) {
-      const int32_t middle = index + (end - index) / 2;
-      const bool is_later = plans[middle].items_before[kKind] <= number;
-      index = is_later ? middle : index;
-      end = is_later ? end : middle;
-    }
-    Item item{resolve_sequence(problem, index), 0, 0, {}, kNoSlot};
-    int64_t tile = number - plans[index].items_before[kKind];
+  for_each_number<kKind>(params, blockIdx.x, gridDim.x, [&](const Plan& plan, int64_t tile) {
+    Item item{plan.sequence, 0, 0, plan.chunks};
     const int64_t row_tiles = divide_up<int64_t>(unit_rows(problem, item.sequence), tile_rows);
-    if constexpr (kKind != kTall) item.chunks = chunks_of(problem, item.sequence);
-    if (kKind != kTall && plans[index].first_slot != kNoSlot) {
+    if (kKind == kShort && plan.is_split) {
       // Later chunks go first, as they may be wider.
-      const auto tiles = static_cast<int32_t>(row_tiles * problem.k.heads), within = static_cast<int32_t>(tile);
-      const int32_t chunk = kKind == kFold ? item.chunks.begin : item.chunks.end - 1 - within / tiles;
-      tile = within % tiles;
-      item.slot = plans[index].first_slot + within % tiles * item.chunks.size() + (chunk - item.chunks.begin);
-      if (kKind == kShort) item.chunks = {chunk, chunk + 1};
+      const auto tiles = static_cast<int32_t>(row_tiles * problem.k.heads), number = static_cast<int32_t>(tile);
+      const int32_t chunk = item.chunks.end - 1 - number / tiles;
+      item.chunks = {chunk, chunk + 1};
+      tile = number % tiles;
     }
     // So do later rows, which see more keys under a causal mask.
     item.kv_head = static_cast<int32_t>(tile % problem.k.heads);
     item.first_row = (row_tiles - 1 - tile / problem.k.heads) * tile_rows;
     body(item);
-  }
+  });
 }
 
 }  // namespace harken::portable

@@ -87,4 +87,40 @@ struct Result {
   }
 };
 
+// Where a team's results over one chunk wait for their fold.
+template <int kGroups>
+struct Slot {
+  // A split sequence's slots are in order of token, head and chunk.
+  static __device__ Slot* first_of(const Params& params, const Plan& plan, Query query) {
+    const int32_t row = query.token * params.problem.q.heads + query.head;
+    return static_cast<Slot*>(params.slots) + plan.before[kSlot] + row * plan.chunks.size();
+  }
+
+  __device__ __forceinline__ void store(const Result<kGroups>& result) {
+    if (team_lane() == 0) totals = {result.largest, result.weight};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float* own = result.sums[group];
+      sums[group][team_lane()] = {{own[0], own[1], own[2], own[3]}};
+    }
+  }
+
+  __device__ __forceinline__ Result<kGroups> load() const {
+    const auto [largest, weight] = totals;
+    Result<kGroups> result{largest, weight};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const auto own = sums[group][team_lane()];
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) result.sums[group][i] = own.get(i);
+    }
+    return result;
+  }
+
+  gpu::Pack<gpu::Float32, kQuad> sums[kGroups][kTeamThreads];
+  struct alignas(8) {
+    float largest, weight;
+  } totals;
+};
+
 }  // namespace harken::portable

@@ -6,11 +6,6 @@
 
 namespace harken::portable {
 
-template <int kGroups>
-__device__ Result<kGroups>& slot_of(const Params& params, int32_t slot, int row) {
-  return static_cast<Result<kGroups>*>(params.slots)[(slot * kTeams + row) * kTeamThreads + team_lane()];
-}
-
 template <typename Type, int kGroups>
 class ShortItem : public Attention<Type, kGroups, kShort> {
   using Base = Attention<Type, kGroups, kShort>;
@@ -62,8 +57,11 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       walk(Base::tiles_of({larger(static_cast<int32_t>(Chunks::start(chunk)), seen.begin), static_cast<int32_t>(end)}));
       total.fold(this->results_[0]);
     } while (++chunk < item.chunks.end);
-    if (item.slot == kNoSlot) return this->write(0, total);
-    if (this->is_live(0)) slot_of<kGroups>(params_, item.slot, Base::tile_row(0)) = total;
+    const Plan& plan = params_.plans[item.sequence.index];
+    if (!plan.is_split) return this->write(0, total);
+    if (!this->is_live(0)) return;
+    Slot<kGroups>* slots = Slot<kGroups>::first_of(params_, plan, shared_.header.queries[Base::tile_row(0)]);
+    slots[item.chunks.begin - plan.chunks.begin].store(total);
   }
 
  private:

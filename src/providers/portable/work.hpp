@@ -27,9 +27,8 @@ inline constexpr int kMaxSharedBytes = 28672;  // Moore Threads' S5000 allows no
 // A unit of at most this many rows is bound by memory. Its tiles are short: a row for each team.
 inline constexpr int kMostShortRows = 32;
 
-// Room for the results of short items over one chunk each. Sequences that find none left are walked whole.
-inline constexpr int kSlots = 4096;
-inline constexpr int32_t kNoSlot = -1;
+// A slot holds the result of one row over one chunk. Sequences that find too few left are walked whole.
+inline constexpr int kSlots = 32768;
 
 inline int groups_for(int32_t columns) { return 1 << ceil_log2(divide_up(columns, kGroupColumns)); }
 
@@ -50,14 +49,16 @@ HARKEN_HOST_DEVICE Range chunks_of(const Problem& problem, const Sequence& seque
   return Chunks::covering(sequence.keys_in_use(problem.window));
 }
 
-// A fold joins the chunks of one tile of a split sequence.
-enum Kind : int { kTall, kShort, kFold, kKinds };
+// What is numbered through the batch. A fold joins the chunks of one row of a split sequence.
+enum Kind : int { kTall, kShort, kFold, kSlot, kCounts };
 
 // There is one for each sequence, and a last one with the totals.
-struct Plan {
-  int64_t items_before[kKinds];
-  int32_t first_slot;
+struct alignas(16) Plan {
+  Sequence sequence;
+  Range chunks;
   int32_t is_bad;  // By its lengths, or by a page that an item met.
+  int32_t is_split = 0;
+  int64_t before[kCounts] = {};
 };
 
 struct Params {
