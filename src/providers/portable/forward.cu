@@ -87,7 +87,7 @@ void launch_all(const Params& params, void* stream) {
     const int64_t most_tiles = divide_up<int64_t>(unit, kMostShortRows / 2) * problem.q.pages * problem.k.heads;
     gpu::launch(attend<Type, kGroups, kTall>, smaller(most_tiles, 4 * blocks), kThreads, stream, params);
   }
-  // Blocks without an item cost a small call much of its time.
+  // Thousands of blocks without an item would cost a small call microseconds.
   const int64_t rows = most_unit_rows(problem) * problem.q.pages;
   const int64_t tiles = smaller((rows / kTeams + problem.sequences + 1) * problem.k.heads, blocks);
   if (may_be_short(problem)) {
