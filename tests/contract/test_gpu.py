@@ -98,6 +98,12 @@ def test_decreasing_queries_give_nan_in_the_rows_stepped_over(gpu, last):
     assert result.out[last:40].isnan().all()
 
 
+def test_a_split_decode_that_is_stepped_over_gives_nan(gpu):
+    call = packed(random_batch(gpu, [(1, 20_000), (0, 30)], heads=(32, 4)))
+    call["cu_seqlens_q"][-1] = 0
+    assert run(gpu, call).out.isnan().all()
+
+
 @pytest.mark.smoke
 @pytest.mark.parametrize("fault", CACHE_FAULTS)
 def test_bad_values_store_nothing_of_their_sequence(gpu, fault):

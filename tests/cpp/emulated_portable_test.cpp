@@ -83,6 +83,12 @@ TEST_P(Portable, BadSequencesAreNanAndPaddingIsZero) {
   EXPECT_EQ(Values(row(bad, 43), bad.end()), Values(8));
 }
 
+TEST_P(Portable, ALongDecodeThatTheNextSequenceStepsBackOverIsNan) {
+  Problem problem = paged({{1, 600}, {0, 0}}, 4, 8, 4, 4);
+  problem.cu_seqlens_q = indices({0, 1, 0});
+  EXPECT_THAT(run(problem).first, testing::Each(testing::IsNan()));
+}
+
 TEST_P(Portable, CacheOperations) {
   const Rows table = random_rows(1, 12, 2, 8, HARKEN_FLOAT32);
   const RotaryTable cos{table.data, 16, 1, HARKEN_FLOAT32},
@@ -169,20 +175,22 @@ class PortablePlan : public testing::Test, protected Problems {
   }
 };
 
-TEST_F(PortablePlan, TheLongestDecodeIsSplitWhereverItIsAndTheLastOnesGetTheOtherSlots) {
-  constexpr int kRows = 64, kLongChunks = 96, kChunks = 8, kSequences = 131;
-  constexpr int kOthers = (portable::kSlots - kRows * kLongChunks) / (kRows * kChunks);
-  for (const int longest : {0, 40}) {
+TEST_F(PortablePlan, TheLongestDecodesAreSplitWhereverTheyAre) {
+  // A long sequence takes 6,144 slots, and a short one 512.
+  for (const auto& [long_ones, long_split, short_split] : {std::tuple{1, 1, 52}, {5, 5, 4}, {6, 5, 0}}) {
+    SCOPED_TRACE(long_ones);
+    constexpr int kFirstLong = 100, kSequences = 131;
     std::vector<int32_t> lengths(kSequences, 4096);
-    lengths[longest] = 65536;
+    std::fill_n(lengths.begin() + kFirstLong, long_ones, 65536);
     const auto plans = plan(lengths);
     int64_t slots = 0;
     for (int index = 0; index < kSequences; ++index) {
-      EXPECT_EQ(plans[index].is_split, index == longest || index >= kSequences - kOthers) << index;
+      const bool split = index < short_split || (kFirstLong <= index && index < kFirstLong + long_split);
+      EXPECT_EQ(plans[index].is_split, split) << index;
       EXPECT_EQ(plans[index].before[portable::kSlot], slots) << index;
-      slots += int64_t{plans[index].is_split} * kRows * plans[index].chunks.size();
+      slots += split ? 64 * plans[index].chunks.size() : 0;
     }
-    EXPECT_EQ(plans.back().before[portable::kSlot], portable::kSlots);
+    EXPECT_EQ(plans.back().before[portable::kSlot], slots);
   }
 }
 

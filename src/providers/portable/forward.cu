@@ -57,15 +57,17 @@ template <typename Type, int kGroups>
 __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 4) finish(const Params params) {
   const Problem& problem = params.problem;
   const int team = threadIdx.x / kTeamThreads;
-  for_each_number<kFold>(params, blockIdx.x * kTeams + team, gridDim.x * kTeams, [&](const Plan& plan, int32_t row) {
-    if (plan.is_bad) return;
+  for (int64_t fold = blockIdx.x * kTeams + team; fold < total_of(params, kFold); fold += gridDim.x * kTeams) {
+    const Plan& plan = find_plan(params, kFold, fold);
+    if (plan.is_bad) continue;
+    const auto row = static_cast<int32_t>(fold - plan.before[kFold]);
     const Query query = {row / problem.q.heads, row % problem.q.heads};
     const Slot<kGroups>* slots = Slot<kGroups>::first_of(params, plan, query);
     Result<kGroups> total;
 #pragma unroll 8
     for (int32_t chunk = 0; chunk < plan.chunks.size(); ++chunk) total.fold(slots[chunk].load());
     total.template write<Type>(params, plan.sequence, query);
-  });
+  }
   for (int64_t index = blockIdx.x; index < problem.sequences; index += gridDim.x) {
     const Plan& plan = params.plans[index];
     if (!plan.is_bad) continue;

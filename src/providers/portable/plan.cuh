@@ -67,31 +67,36 @@ static __global__ void __launch_bounds__(kThreads) plan_items(const Params param
     return sum_over_block(sum);
   };
 
+  int64_t disordered = 0;
   for_each_plan([&](Plan& plan) {
     const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(&plan - params.plans));
     plan = {sequence, chunks_of(problem, sequence), sequence.fault != Fault::kNone};
+    disordered += sequence.fault == Fault::kCuSeqlensQ ? 1 : 0;
   });
+  // Such a sequence's NaN may cover another's rows, and would race with their fold.
+  const bool may_split = sum_over_block(disordered).total == 0;
 
   // A sequence is worth splitting if a tile of it is over a quarter of a block's fair share, at four blocks a
-  // multiprocessor. The longest are sure of their slots.
+  // multiprocessor. If that takes too many slots, the bar doubles until it does not.
   const int64_t all_chunks = sum_over_loads([](const Load& load) { return load.tiles * load.chunks; }).total;
-  const int64_t worth = larger<int64_t>(all_chunks / (16 * params.multiprocessors), 1);
-  int64_t sure = worth, taken = 0;
-  while ((taken = sum_over_loads([=](const Load& load) { return load.slots_if_over(sure); }).total) > kSlots) sure *= 2;
+  const int64_t worth = may_split ? larger<int64_t>(all_chunks / (16 * params.multiprocessors), 1) : INT32_MAX;
+  int64_t bar = worth, taken = 0;
+  while ((taken = sum_over_loads([=](const Load& load) { return load.slots_if_over(bar); }).total) > kSlots) bar *= 2;
 
-  // The rest go to the last sequences, so that short items follow whole ones and fill the gaps that these leave.
-  const auto hoped_for = [=](const Load& load) { return load.slots_if_over(worth) - load.slots_if_over(sure); };
-  const Sums hopes = sure == worth ? Sums{} : sum_over_loads(hoped_for);
-  int64_t later_hopes = hopes.total - hopes.before, counts[kCounts] = {};
+  // The slots that are left go to the first of the sequences that the last doubling shut out.
+  const int64_t lower_bar = larger(bar / 2, worth);
+  const auto hoped_for = [=](const Load& load) { return load.slots_if_over(lower_bar) - load.slots_if_over(bar); };
+  int64_t hopes = bar == worth ? 0 : sum_over_loads(hoped_for).before, counts[kCounts] = {};
   for_each_plan([&](Plan& plan) {
     const Load load(problem, plan);
-    const bool split = load.slots_if_over(taken + later_hopes <= kSlots ? worth : sure) > 0;
+    hopes += hoped_for(load);
+    const bool split = load.slots_if_over(taken + hopes <= kSlots ? lower_bar : bar) > 0;
     const int64_t unit = unit_rows(problem, plan.sequence);
-    later_hopes -= hoped_for(load);
     plan.is_split = split;
     for (int count = 0; count < kCounts; ++count) plan.before[count] = counts[count];
     counts[kTall] += unit > kMostShortRows ? problem.k.heads * divide_up<int64_t>(unit, params.tall_rows) : 0;
-    counts[kShort] += split ? load.tiles * load.chunks : load.tiles;
+    counts[kShort] += split ? 0 : load.tiles;
+    counts[kPiece] += split ? load.tiles * load.chunks : 0;
     counts[kFold] += split ? load.rows : 0;
     counts[kSlot] += split ? load.rows * load.chunks : 0;
   });
@@ -107,21 +112,17 @@ static __global__ void __launch_bounds__(kThreads) plan_items(const Params param
   });
 }
 
-// Calls `body` with the plan of every `step`th item of one kind from `first` on, and the item's number in that plan.
-template <Kind kKind, typename Body>
-__device__ __forceinline__ void for_each_number(const Params& params, int64_t first, int64_t step, Body body) {
-  const Plan* plans = params.plans;
-  const int32_t sequences = params.problem.sequences;
-  int32_t index = 0;
-  for (int64_t number = first; number < plans[sequences].before[kKind]; number += step) {
-    for (int32_t end = sequences; end - index > 1;) {
-      const int32_t middle = index + (end - index) / 2;
-      const bool is_later = plans[middle].before[kKind] <= number;
-      index = is_later ? middle : index;
-      end = is_later ? end : middle;
-    }
-    body(plans[index], number - plans[index].before[kKind]);
+__device__ inline int64_t total_of(const Params& params, Kind kind) {
+  return params.plans[params.problem.sequences].before[kind];
+}
+
+// Of the sequence that has this item.
+__device__ __forceinline__ const Plan& find_plan(const Params& params, Kind kind, int64_t number) {
+  const Plan* plan = params.plans;
+  for (int32_t count = params.problem.sequences; count > 1; count -= count / 2) {
+    if (plan[count / 2].before[kind] <= number) plan += count / 2;
   }
+  return *plan;
 }
 
 // A tile of rows, with all its chunks or, in a split sequence, with one.
@@ -132,25 +133,31 @@ struct Item {
   Range chunks;
 };
 
-// Calls `body` with each of this block's tall or short items.
+// Calls `body` with each of this block's tall or short items. Pieces follow whole ones, and fill the gaps they leave.
 template <Kind kKind, typename Body>
 __device__ __forceinline__ void for_each_item(const Params& params, int tile_rows, Body body) {
   const Problem& problem = params.problem;
-  for_each_number<kKind>(params, blockIdx.x, gridDim.x, [&](const Plan& plan, int64_t tile) {
+  for (int64_t index = blockIdx.x;; index += gridDim.x) {
+    const int64_t whole = total_of(params, kKind);
+    if (index >= whole + (kKind == kShort ? total_of(params, kPiece) : 0)) return;
+    const Kind kind = kKind == kShort && index >= whole ? kPiece : kKind;
+    const int64_t number = kind == kPiece ? index - whole : index;
+    const Plan& plan = find_plan(params, kind, number);
     Item item{plan.sequence, 0, 0, plan.chunks};
+    int64_t tile = number - plan.before[kind];
     const int64_t row_tiles = divide_up<int64_t>(unit_rows(problem, item.sequence), tile_rows);
-    if (kKind == kShort && plan.is_split) {
+    if (kind == kPiece) {
       // Later chunks go first, as they may be wider.
-      const auto tiles = static_cast<int32_t>(row_tiles * problem.k.heads), number = static_cast<int32_t>(tile);
-      const int32_t chunk = item.chunks.end - 1 - number / tiles;
+      const auto tiles = static_cast<int32_t>(row_tiles * problem.k.heads), piece = static_cast<int32_t>(tile);
+      const int32_t chunk = item.chunks.end - 1 - piece / tiles;
       item.chunks = {chunk, chunk + 1};
-      tile = number % tiles;
+      tile = piece % tiles;
     }
     // So do later rows, which see more keys under a causal mask.
     item.kv_head = static_cast<int32_t>(tile % problem.k.heads);
     item.first_row = (row_tiles - 1 - tile / problem.k.heads) * tile_rows;
     body(item);
-  });
+  }
 }
 
 }  // namespace harken::portable

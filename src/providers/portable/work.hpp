@@ -49,8 +49,9 @@ HARKEN_HOST_DEVICE Range chunks_of(const Problem& problem, const Sequence& seque
   return Chunks::covering(sequence.keys_in_use(problem.window));
 }
 
-// What is numbered through the batch. A fold joins the chunks of one row of a split sequence.
-enum Kind : int { kTall, kShort, kFold, kSlot, kCounts };
+// What is numbered through the batch. In a split sequence, a piece is a short tile over one chunk, and a fold joins the
+// chunks of one row.
+enum Kind : int { kTall, kShort, kPiece, kFold, kSlot, kCounts };
 
 // There is one for each sequence, and a last one with the totals.
 struct alignas(16) Plan {
