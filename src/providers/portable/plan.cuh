@@ -51,7 +51,7 @@ struct Load {
 };
 
 // One block. Each thread has a run of neighbouring sequences.
-static __global__ void __launch_bounds__(kThreads) plan_items(const Params params) {
+static __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 1) plan_items(const Params params) {
   const Problem& problem = params.problem;
   const int64_t run = divide_up(problem.sequences, kThreads);
   const auto for_each_plan = [&](auto body) {
