@@ -64,8 +64,17 @@ __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 4) finish(const Params params) {
     const Query query = {row / problem.q.heads, row % problem.q.heads};
     const Slot<kGroups>* slots = Slot<kGroups>::first_of(params, plan, query);
     Result<kGroups> total;
-#pragma unroll 8
-    for (int32_t chunk = 0; chunk < plan.chunks.size(); ++chunk) total.fold(slots[chunk].load());
+    constexpr int kBatch = 16 / kGroups;  // Read together. Mere unrolling leaves the reads one after another.
+#pragma unroll 1
+    for (int32_t left = plan.chunks.size(); left > 0; left -= kBatch, slots += kBatch) {
+      Result<kGroups> batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i < left) batch[i] = slots[i].load();
+      }
+#pragma unroll
+      for (const Result<kGroups>& result : batch) total.fold(result);
+    }
     total.template write<Type>(params, plan.sequence, query);
   }
   for (int64_t index = blockIdx.x; index < problem.sequences; index += gridDim.x) {
