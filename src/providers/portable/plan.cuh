@@ -79,7 +79,7 @@ static __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 1) plan_items(const Params
   // A sequence is worth splitting if a tile of it is over a quarter of a block's fair share, at four blocks a
   // multiprocessor. If that takes too many slots, the bar doubles until it does not.
   const int64_t all_chunks = sum_over_loads([](const Load& load) { return load.tiles * load.chunks; }).total;
-  const int64_t worth = may_split ? larger<int64_t>(all_chunks / (16 * params.multiprocessors), 1) : INT32_MAX;
+  const int64_t worth = may_split ? larger<int64_t>(all_chunks / 16 / params.multiprocessors, 1) : INT32_MAX;
   int64_t bar = worth, taken = 0;
   while ((taken = sum_over_loads([=](const Load& load) { return load.slots_if_over(bar); }).total) > kSlots) bar *= 2;
 
