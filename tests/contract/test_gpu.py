@@ -384,10 +384,11 @@ HOST_CALLS = {
 
 
 @pytest.mark.parametrize("name", HOST_CALLS)
-def test_host_time(gpu, name, capsys):
+def test_host_time(gpu, name, capsys, monkeypatch):
     layout, lengths = HOST_CALLS[name]
     call = to_device(gpu, layout(random_batch(gpu, lengths, dims=(128, 128), causal=True)))
-    del call["out"], call["provider"]
+    del call["out"]
+    monkeypatch.setenv("HARKEN_PROVIDER", call.pop("provider"))  # Callers of flash-attn's API pass no provider.
     function = function_for(call)
     # Few enough calls at a time that the launch queue never fills.
     rounds = timeit.repeat(lambda: function(**call), setup=torch.cuda.synchronize, number=100, repeat=30)
