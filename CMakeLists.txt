@@ -39,6 +39,7 @@ add_library(harken_core STATIC
   src/core/c_api.cpp
   src/core/check_values.cpp
   src/core/dispatch.cpp
+  src/core/interrupt.cpp
   src/core/message.cpp
   src/core/registry.cpp
   src/core/validate.cpp

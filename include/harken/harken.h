@@ -18,7 +18,8 @@ typedef enum harken_status {
   HARKEN_OK = 0,
   HARKEN_INVALID_ARGUMENT = 1, /* The call is wrong. Nothing was written. */
   HARKEN_UNSUPPORTED = 2,      /* No provider, or not the named one, can run the call. Nothing was written. */
-  HARKEN_RUNTIME_ERROR = 3     /* The device or the system failed. */
+  HARKEN_RUNTIME_ERROR = 3,    /* The device or the system failed. */
+  HARKEN_INTERRUPTED = 4       /* The context's should_stop ended the call. Its results are unspecified. */
 } harken_status;
 
 typedef enum harken_dtype {
@@ -27,7 +28,8 @@ typedef enum harken_dtype {
   HARKEN_BFLOAT16 = 2,
   HARKEN_FLOAT32 = 3,
   HARKEN_INT32 = 4,
-  HARKEN_INT64 = 5
+  HARKEN_INT64 = 5,
+  HARKEN_UINT8 = 6
 } harken_dtype;
 
 /* DLPack's device codes. A build has providers for the CPU and one other, and refuses the rest by name. */
@@ -92,6 +94,10 @@ typedef struct harken_forward_args {
   /* Optional, with dropout_p: [B, Hq, queries, keys] in q's type, with room for every sequence. It gets
    * exp(score - the row's largest), negated where dropped, and zero where there is no visible key. */
   harken_tensor s_dmask;
+  /* Optional, for a 16-bit out that a backward pass will read: uint8, of out's shape, contiguous and 8-byte aligned. It
+   * gets the bits that rounding out drops. Only a provider with a backward pass takes it, and it changes no other bit.
+   */
+  harken_tensor out_remainder;
 } harken_forward_args;
 
 /* The tensors of the backward pass of a dense or packed call. Its options are those of the forward pass. */
@@ -114,6 +120,9 @@ typedef struct harken_backward_args {
   harken_tensor dv;
   harken_tensor dsink;   /* Optional, with learnable_sink: float32, [Hq]. Overwritten too. */
   int32_t deterministic; /* The gradients must repeat bit for bit. */
+  /* Optional: what the forward pass or the merge wrote beside this out. Without it, dq and dk lose accuracy where V has
+   * a mean. */
+  harken_tensor out_remainder;
 } harken_backward_args;
 
 /* The tensors of a call on a KV cache. block_table makes the cache paged. k and v are stored in it before the queries
@@ -158,21 +167,31 @@ typedef struct harken_merge_args {
   harken_tensor lse_b;
   harken_tensor out;
   harken_tensor lse;
+  /* All three or none, each as in harken_forward_args. With them, merging many parts adds little rounding. */
+  harken_tensor out_a_remainder;
+  harken_tensor out_b_remainder;
+  harken_tensor out_remainder;
 } harken_merge_args;
 
 #define HARKEN_CONTROL_BYTES 16384
 
-/* Where and with what a call runs. A GPU call that lacks the control block or the workspace that it needs borrows them
- * from its stream's memory pool, at the cost of a few microseconds. */
+/* Where and with what a call runs. A GPU call that lacks the workspace that it needs borrows it from its stream's
+ * memory pool, at the cost of a few microseconds. */
 typedef struct harken_context {
   size_t size;          /* sizeof(harken_context) */
   const char* provider; /* NULL means HARKEN_PROVIDER from the environment, else the best one. */
   void* stream;         /* A cudaStream_t of the tensors' device; NULL is the default stream. */
-  /* HARKEN_CONTROL_BYTES on the device, 16-byte aligned, zeroed once by the caller and left zeroed by every call.
-   * Calls that may run at the same time need one each: keep one per stream and per captured graph. */
+  /* Optional, for a caller who wants to own all device memory; else the library keeps these blocks.
+   * HARKEN_CONTROL_BYTES on the device, 16-byte aligned, zeroed once by the caller and left zeroed by every call. Calls
+   * that may run at the same time need one each: keep one per stream and per captured graph. */
   void* control;
   void* workspace; /* On the device, 16-byte aligned. Its contents do not matter. */
   size_t workspace_bytes;
+  /* Optional. While attention or its backward pass runs on the CPU, the calling thread calls this about ten times a
+   * second. A result other than 0 ends the call with HARKEN_INTERRUPTED. A cache call has stored its new keys by then.
+   */
+  int (*should_stop)(void* argument);
+  void* stop_argument;
 } harken_context;
 
 /* In the functions below, NULL options or context mean the defaults. */

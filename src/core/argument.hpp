@@ -27,16 +27,19 @@ class Argument {
   int64_t stride(int axis) const { return tensor_.strides[axis]; }
   std::span<const int64_t> shape() const { return {tensor_.shape, static_cast<size_t>(rank())}; }
   bool empty() const { return std::ranges::count(shape(), 0) > 0; }
-  int element_bytes() const { return dtype() == HARKEN_INT64 ? 8 : dtype() >= HARKEN_FLOAT32 ? 4 : 2; }
+  int element_bytes() const {
+    return dtype() == HARKEN_UINT8 ? 1 : dtype() == HARKEN_INT64 ? 8 : dtype() >= HARKEN_FLOAT32 ? 4 : 2;
+  }
   bool has_shape(std::initializer_list<int64_t> sizes) const { return std::ranges::equal(shape(), sizes); }
 
-  // One of these two comes first: the accessors trust the dtype and the rank.
+  // One of these three comes first: the accessors trust the dtype and the rank.
   void require_floats(const Argument& beside) const {
     require_tensor(beside, HARKEN_FLOAT16, HARKEN_FLOAT32, "float16, bfloat16 or float32");
   }
   void require_integers(const Argument& beside) const {
     require_tensor(beside, HARKEN_INT32, HARKEN_INT64, "int32 or int64");
   }
+  void require_bytes(const Argument& beside) const { require_tensor(beside, HARKEN_UINT8, HARKEN_UINT8, "uint8"); }
 
   void require_same_dtype(const Argument& other) const {
     if (dtype() != other.dtype()) {
@@ -111,7 +114,8 @@ struct ForwardArguments {
         cu_seqlens_q(args.cu_seqlens_q, "cu_seqlens_q"),
         cu_seqlens_k(args.cu_seqlens_k, "cu_seqlens_k"),
         seqused_k(args.seqused_k, "seqused_k"),
-        s_dmask(args.s_dmask, "s_dmask") {}
+        s_dmask(args.s_dmask, "s_dmask"),
+        out_remainder(args.out_remainder, "out_remainder") {}
 
   explicit ForwardArguments(const harken_backward_args& args)
       : q(args.q, "q"),
@@ -122,6 +126,7 @@ struct ForwardArguments {
         cu_seqlens_q(args.cu_seqlens_q, "cu_seqlens_q"),
         cu_seqlens_k(args.cu_seqlens_k, "cu_seqlens_k"),
         seqused_k(args.seqused_k, "seqused_k"),
+        out_remainder(args.out_remainder, "out_remainder"),
         reads_results(true) {}
 
   explicit ForwardArguments(const harken_kvcache_args& args)
@@ -142,7 +147,7 @@ struct ForwardArguments {
         cache_leftpad(args.cache_leftpad, "cache_leftpad") {}
 
   Argument q, k, v, out, lse, block_table, v_block_table;
-  Argument cu_seqlens_q, cu_seqlens_k, seqused_k, s_dmask;
+  Argument cu_seqlens_q, cu_seqlens_k, seqused_k, s_dmask, out_remainder;
   bool reads_results = false;  // As the backward pass does.
   bool cached = false;
   Argument new_k, new_v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad;

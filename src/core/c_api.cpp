@@ -122,7 +122,7 @@ harken_status harken_forward_workspace(const harken_forward_args* args, const ha
   return guarded([&] {
     const Call call(args, "harken_forward_args", options, context);
     const Problem problem = validate(call.args, call.options);
-    const Pass pass = forward_pass(validate_dropout(call.args, call.options, problem));
+    const Pass pass = forward_pass(problem, validate_dropout(call.args, call.options, problem));
     *required(bytes, "bytes") = needed_workspace(call.provider_for(problem, pass), problem);
   });
 }
@@ -132,7 +132,7 @@ harken_status harken_forward_provider(const harken_forward_args* args, const har
   return guarded([&] {
     const Call call(args, "harken_forward_args", options, context);
     const Problem problem = validate(call.args, call.options);
-    const Pass pass = forward_pass(validate_dropout(call.args, call.options, problem));
+    const Pass pass = forward_pass(problem, validate_dropout(call.args, call.options, problem));
     *required(provider, "provider") = call.provider_for(problem, pass).name();
   });
 }

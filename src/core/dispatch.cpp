@@ -106,7 +106,8 @@ void check_values_if_due(const Provider& provider, const Operation& operation, c
 template <typename Launch>
 void with_scratch(const Provider& provider, Device device, const harken_context& context, size_t workspace_bytes,
                   Launch launch) {
-  Resources resources{context.stream, context.control, context.workspace};
+  Interrupt interrupt(context);
+  Resources resources{context.stream, context.control, context.workspace, &interrupt};
   const size_t lacking_workspace = resources.workspace == nullptr ? workspace_bytes : 0;
   const Platform* platform = provider.platform();
   if (platform == nullptr) {
@@ -183,7 +184,7 @@ void run_forward(ProviderList providers, const harken_forward_args& args, const 
                  const harken_context& context) {
   const Problem problem = validate(args, options);
   const Dropout dropout = validate_dropout(args, options, problem);
-  const Provider& provider = choose_provider(providers, problem, context.provider, forward_pass(dropout));
+  const Provider& provider = choose_provider(providers, problem, context.provider, forward_pass(problem, dropout));
   const size_t workspace_bytes = needed_workspace(provider, problem);
   check_scratch(context, workspace_bytes);
   check_values_if_due(provider, problem, ForwardArguments(args), context.stream);

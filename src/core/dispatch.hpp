@@ -9,7 +9,9 @@ namespace harken {
 // `argument` is what an error calls the name's source.
 const Provider& find_provider(ProviderList providers, const char* name, const char* argument = "provider");
 
-inline Pass forward_pass(const Dropout& dropout) {
+// Only a provider with a backward pass writes the remainder.
+inline Pass forward_pass(const Problem& problem, const Dropout& dropout) {
+  if (problem.out_remainder != nullptr) return Pass::kBackward;
   return dropout.active() ? Pass::kForwardWithDropout : Pass::kForward;
 }
 

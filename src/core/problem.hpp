@@ -38,6 +38,11 @@ struct Rows {
     return page * page_stride + row * row_stride + head * head_stride;
   }
 
+  // Where a row starts in a contiguous tensor of this shape.
+  HARKEN_HOST_DEVICE int64_t contiguous_offset(int64_t page, int64_t row, int64_t head) const {
+    return ((page * rows + row) * heads + head) * columns;
+  }
+
   // Whether rows are contiguous, and start and end at multiples of kWideBytes.
   bool is_wide(harken_dtype dtype) const {
     const auto step = [](int32_t extent, int64_t stride) { return extent > 1 ? stride : 0; };
@@ -121,6 +126,9 @@ struct Problem {
   HeadValues alibi_slopes;
   HeadValues sinks;
   harken_invariance invariance = HARKEN_INVARIANCE_BATCH;
+
+  // Null, or contiguous and of out's shape: see remainder.hpp. It may hold anything where lse is -inf.
+  uint8_t* out_remainder = nullptr;
 
   HARKEN_HOST_DEVICE bool packed() const { return cu_seqlens_q.given; }
   // Whether sequences can differ in length, which only the device may know.

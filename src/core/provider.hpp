@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/append.hpp"
+#include "core/interrupt.hpp"
 #include "core/merge.hpp"
 #include "core/problem.hpp"
 #include "core/training.hpp"
@@ -23,6 +24,7 @@ struct Resources {
   void* stream = nullptr;
   void* control = nullptr;
   void* workspace = nullptr;
+  Interrupt* interrupt = &no_interrupt;
 };
 
 // A vendor's runtime. Failures are thrown as Failure.

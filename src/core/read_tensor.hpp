@@ -65,6 +65,26 @@ inline Rows read_lse(const Argument& lse, const Argument& first, const Rows& out
           .columns = 1};
 }
 
+// The remainder that goes with `out`, which has been read.
+inline uint8_t* read_remainder(const Argument& remainder, const Argument& out) {
+  constexpr int kAlignment = 8;
+  remainder.require_bytes(out);
+  if (out.dtype() == HARKEN_FLOAT32) fail_invalid(remainder.name(), " is given, but ", out.name(), " is not rounded");
+  if (!std::ranges::equal(remainder.shape(), out.shape())) remainder.fail_shape(ShapeText{out.shape()});
+  if (remainder.empty()) return nullptr;
+  uint64_t stride = 1;
+  for (int axis = out.rank() - 1; axis >= 0; stride *= out.size(axis--)) {
+    if (out.size(axis) > 1 && static_cast<uint64_t>(remainder.stride(axis)) != stride) {
+      fail_invalid(remainder.name(), " has stride ", remainder.stride(axis), " along axis ", axis, "; expected ",
+                   stride);
+    }
+  }
+  if (reinterpret_cast<uintptr_t>(remainder.data()) % kAlignment != 0) {
+    fail_invalid(remainder.name(), " starts at address ", remainder.data(), "; expected a multiple of ", kAlignment);
+  }
+  return static_cast<uint8_t*>(remainder.data());
+}
+
 inline Indices indices_of(const Argument& tensor) {
   return {.data = tensor.data(),
           .sequence_stride = tensor.stride(0),

@@ -83,6 +83,7 @@ void read_outputs(const ForwardArguments& call, Problem& problem) {
   like_q.columns = problem.v.columns;
   problem.out = read_like(call.out, call.q, call.q.rank(), like_q);
   if (call.lse.given() || call.reads_results) problem.lse = read_lse(call.lse, call.q, like_q);
+  if (call.out_remainder.given()) problem.out_remainder = read_remainder(call.out_remainder, call.out);
   if (call.reads_results) return;
   call.out.require_writable();
   if (call.lse.given()) call.lse.require_writable();
@@ -193,7 +194,13 @@ RotaryTable rotary_table_of(const Argument& table) {
   return {table.data(), table.stride(0), table.stride(1), table.dtype()};
 }
 
-void read_rotary(const ForwardArguments& call, bool interleaved, Problem& problem, Append& append) {
+// By the caller's options: a Window cannot tell a very wide bound from none.
+bool is_masked(const harken_options& options) {
+  return options.causal != 0 ||
+         (options.has_window != 0 && (options.window_size[0] >= 0 || options.window_size[1] >= 0));
+}
+
+void read_rotary(const ForwardArguments& call, bool interleaved, bool masked, Problem& problem, Append& append) {
   const Argument &cos = call.rotary_cos, &sin = call.rotary_sin;
   const Rows q = problem.q;
   cos.require_floats(call.q);
@@ -204,7 +211,6 @@ void read_rotary(const ForwardArguments& call, bool interleaved, Problem& proble
   sin.require_shape({cos.size(0), cos.size(1)});
   if (cos.size(1) == 0) return;
 
-  const bool masked = problem.window.left != Window::kUnbounded || problem.window.right != Window::kUnbounded;
   const int32_t positions = larger(append.k.rows, masked ? q.rows : smaller(q.rows, 1));
   if (cos.size(0) < positions) cos.fail_shape("at least ", positions, " positions");
   Cache& cache = problem.cache;
@@ -257,7 +263,7 @@ CachedProblem validate(const harken_kvcache_args& args, const harken_options& op
                    .rows = read_indices(call.cache_batch_idx, call.q, {problem.sequences}),
                    .left_pads = read_indices(call.cache_leftpad, call.q, {problem.sequences})};
   if (call.new_k.given()) read_new_keys(call, problem, append);
-  if (call.rotary_cos.given()) read_rotary(call, args.rotary_interleaved != 0, problem, append);
+  if (call.rotary_cos.given()) read_rotary(call, args.rotary_interleaved != 0, is_masked(options), problem, append);
   if (args.has_cache_seqlen != 0) {
     if (args.cache_seqlen > problem.cache.most_cached) {
       fail_invalid(call.cache_seqlens.name(), " is ", args.cache_seqlen, "; expected ",

@@ -42,11 +42,17 @@ Merge validate(const harken_merge_args& args) {
   const int rank = out_a.rank() == 3 ? 3 : 4;
   const Rows like =
       read_input(out_a, out_a, rank, "[batch, seqlen_q, heads, head_size] or [total_q, heads, head_size]");
-  const auto read_state = [&](const Argument& state_out, const Argument& state_lse) {
-    return AttentionState{read_like(state_out, out_a, rank, like), read_lse(state_lse, out_a, like)};
+  const Argument remainders[] = {{args.out_a_remainder, "out_a_remainder"},
+                                 {args.out_b_remainder, "out_b_remainder"},
+                                 {args.out_remainder, "out_remainder"}};
+  const bool has_remainders = std::ranges::any_of(remainders, &Argument::given);
+  const auto read_state = [&](const Argument& state_out, const Argument& state_lse, const Argument& remainder) {
+    return AttentionState{read_like(state_out, out_a, rank, like), read_lse(state_lse, out_a, like),
+                          has_remainders ? read_remainder(remainder, state_out) : nullptr};
   };
-  const Merge merge{out_a.device(), out_a.dtype(), read_state(out_a, {args.lse_a, "lse_a"}),
-                    read_state({args.out_b, "out_b"}, {args.lse_b, "lse_b"}), read_state(out, lse)};
+  const Merge merge{out_a.device(), out_a.dtype(), read_state(out_a, {args.lse_a, "lse_a"}, remainders[0]),
+                    read_state({args.out_b, "out_b"}, {args.lse_b, "lse_b"}, remainders[1]),
+                    read_state(out, lse, remainders[2])};
   out.require_writable();
   lse.require_writable();
   return merge;

@@ -1,1 +1,1 @@
-harken_gpu_sources(operations.cu platform.cpp provider.cpp)
+harken_gpu_sources(device_guard.cpp operations.cu platform.cpp provider.cpp)

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/provider.hpp"
+#include "gpu/device_guard.hpp"
 #include HARKEN_VENDOR_HEADER
 
 namespace harken::gpu {
@@ -26,19 +27,6 @@ const std::string& why_no_gpus();
 
 // Throws a Failure that says what was being done.
 void check(Status status, const char* doing);
-
-// Makes a device current for a scope.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device);
-  ~DeviceGuard();
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-
- private:
-  int previous_ = 0;
-  int device_;
-};
 
 // On the current device.
 template <typename... Arguments>

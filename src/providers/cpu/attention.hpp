@@ -52,6 +52,7 @@ class Attention {
   static constexpr int kSize = sizeof(typename Type::Bits);
   static constexpr float kHeadroom = 0x1p32F;  // More than any number of keys.
   static constexpr int kRowsAhead = 6;         // Of q and out, whose rows lie too far apart for the CPU to foresee.
+  static constexpr int kKeysBetweenInterrupts = 8 * kTileKeys;
   // A product asks for as many bytes as it consumes.
   using Lookahead = Prefetcher<larger<int>(kUnrolledSteps* Type::kStepTerms* kPanel* kSize / kLineBytes, 1)>;
 
@@ -84,6 +85,7 @@ class Attention {
     const int64_t end = smaller<int64_t>(Chunks::start(chunk + 1), keys_.end);
     for (start_ = larger<int64_t>(Chunks::start(chunk), round_down(keys_.begin, kTileKeys)); start_ < end;
          start_ += kTileKeys) {
+      if (start_ % kKeysBetweenInterrupts == 0 && scratch_.interrupt->is_requested()) return;
       const Range keys = within_tile(keys_, start_);
       k_.locate(start_, keys);
       v_.locate(start_, keys);
@@ -301,7 +303,7 @@ class Attention {
     const bool blind = row.visible.empty() || sum == 0;
     const Floats normaliser = splat(factor / sum * dropout_.gain());
     const float unscale = smaller(1 / weight_scale_, 1.0F);
-    const RowView<Type> out = view(problem_.out, row);
+    const OutRow<Type> out = row.out_in<Type>(problem_, unit_.sequence);
     const int32_t columns = problem_.out.columns;
     Floats nan_unless_finite{};
     for (int32_t column = 0; column < columns; column += kLanes) {

@@ -31,18 +31,18 @@ void clear_unused(const Problem& problem, const Gradients& gradients) {
 }  // namespace
 
 void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients, const Kernel& kernel,
-              int available_threads) {
+              int available_threads, Interrupt& interrupt) {
   // Whatever can fail comes before the first write.
   const GradientSchedule schedule = schedule_gradients(problem, available_threads);
-  const auto& scratch = scratch_for<GradientScratch>(schedule.threads);
+  const ScratchLoan<GradientScratch> scratch(schedule.threads, interrupt);
   const size_t lines = divide_up(key_sum_floats(problem, schedule.most_keys) * sizeof(float), sizeof(CacheLine));
   const auto key_sums = std::make_unique_for_overwrite<CacheLine[]>(lines * schedule.threads);
 
   const int64_t tasks = std::ssize(schedule.tasks), sinks = gradients.dsink != nullptr ? problem.q.heads : 0;
-  parallel_for(tasks + sinks, schedule.threads, [&](int64_t task, int thread) {
+  parallel_for(tasks + sinks, schedule.threads, interrupt, [&](int64_t task, int thread) {
     if (task < tasks) {
       auto* sums = reinterpret_cast<float*>(key_sums.get() + lines * thread);
-      return kernel.differentiate(problem, dropout, gradients, schedule.tasks[task], *scratch[thread], sums);
+      return kernel.differentiate(problem, dropout, gradients, schedule.tasks[task], scratch[thread], sums);
     }
     const auto head = static_cast<int32_t>(task - tasks);
     double sum = 0;

@@ -96,8 +96,10 @@ void merge_row(const Merge& merge, int32_t page, int32_t row, int32_t head) {
   const float sum = weights[0] + weights[1];
   lse_of(merge.merged) = largest + __builtin_logf(sum);
 
-  const RowView<Type> a(merge.a.out, page, row, head), b(merge.b.out, page, row, head);
-  const RowView<Type> merged(merge.merged.out, page, row, head);
+  const auto row_of = [&](const AttentionState& state) {
+    return OutRow<Type>(state.out, state.remainder, page, row, head);
+  };
+  const OutRow<Type> a = row_of(merge.a), b = row_of(merge.b), merged = row_of(merge.merged);
   const float share_a = weights[0] / sum, share_b = weights[1] / sum;
   for (int32_t column = 0; column < merge.merged.out.columns; column += kLanes) {
     // A state over no keys may hold anything.

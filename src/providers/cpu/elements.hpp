@@ -4,13 +4,17 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "core/problem.hpp"
+#include "core/remainder.hpp"
 #include "providers/cpu/vectors.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
 inline constexpr int64_t kLineBytes = 64;
+
+using Bytes = Vector<uint8_t, kLanes>;
 
 // Products of floats: a step of a sum takes one term.
 struct PlainProducts {
@@ -137,6 +141,42 @@ class RowView {
 
   Bits* data_;
   int64_t stride_;
+  int32_t size_;
+};
+
+// A row of `out`, with its remainder if that is not null.
+template <typename Type>
+class OutRow {
+ public:
+  OutRow(const Rows& out, uint8_t* remainder, int64_t page, int64_t row, int64_t head)
+      : rounded_(out, page, row, head),
+        remainder_(remainder != nullptr ? remainder + out.contiguous_offset(page, row, head) : nullptr),
+        size_(out.columns) {}
+
+  Floats read(int32_t column) const {
+    const Floats rounded = rounded_.read(column);
+    if (remainder_ == nullptr) return rounded;
+    Bytes bytes{};
+    copy_lanes(&bytes, remainder_ + column, column);
+    return Floats(with_remainder(Words(rounded), __builtin_convertvector(bytes, Words), kIsFp16));
+  }
+
+  void write(int32_t column, Floats values) const {
+    rounded_.write(column, values);
+    if (remainder_ == nullptr) return;
+    const Bytes bytes = __builtin_convertvector(remainder_on_top(Words(values), kIsFp16) >> 24, Bytes);
+    copy_lanes(remainder_ + column, &bytes, column);
+  }
+
+ private:
+  static constexpr bool kIsFp16 = std::is_same_v<Type, Float16>;
+
+  void copy_lanes(void* to, const void* from, int32_t column) const {
+    size_ - column >= kLanes ? std::memcpy(to, from, kLanes) : std::memcpy(to, from, size_ - column);
+  }
+
+  RowView<Type> rounded_;
+  uint8_t* remainder_;
   int32_t size_;
 };
 

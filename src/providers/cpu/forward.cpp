@@ -22,12 +22,13 @@ void clear_padding(const Problem& problem) {
   }
 }
 
-void write_s_dmask(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int threads) {
+void write_s_dmask(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int threads,
+                   Interrupt& interrupt) {
   for (int32_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
     clear_rows(dropout.s_dmask, problem.dtype, index, {0, dropout.s_dmask.rows});
     const int64_t rows = int64_t{sequence.q_len} * problem.group_size();
-    parallel_for(rows * problem.k.heads, threads, [&](int64_t task, int /*thread*/) {
+    parallel_for(rows * problem.k.heads, threads, interrupt, [&](int64_t task, int /*thread*/) {
       const auto kv_head = static_cast<int32_t>(task / rows);
       kernel.write_signed_weights(problem, dropout, {sequence, {kv_head, kv_head + 1}, task % rows, 1});
     });
@@ -36,28 +37,29 @@ void write_s_dmask(const Problem& problem, const Dropout& dropout, const Kernel&
 
 }  // namespace
 
-void forward(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int available_threads) {
+void forward(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int available_threads,
+             Interrupt& interrupt) {
   // Whatever can fail comes before the first write.
   const Schedule schedule(problem, available_threads);
-  const auto& scratch = scratch_for<Scratch>(schedule.threads());
+  const ScratchLoan<Scratch> scratch(schedule.threads(), interrupt);
   const auto partials = std::make_unique_for_overwrite<float[]>(schedule.partial_floats());
 
   // Chunks come last: they are short, and level the end.
-  parallel_for(schedule.units() + schedule.chunk_tasks(), schedule.threads(), [&](int64_t task, int thread) {
-    if (task < schedule.units()) return kernel.attend(problem, dropout, schedule.unit(task), *scratch[thread]);
+  parallel_for(schedule.units() + schedule.chunk_tasks(), schedule.threads(), interrupt, [&](int64_t task, int thread) {
+    if (task < schedule.units()) return kernel.attend(problem, dropout, schedule.unit(task), scratch[thread]);
     const int64_t chunk_task = task - schedule.units();
     const SplitUnit& split = schedule.owner_of(chunk_task);
     const int32_t chunk =
         split.chunks.size() - 1 - static_cast<int32_t>(chunk_task - split.first_task);  // Widest first.
     float* partial = &partials[split.first_float + chunk * partial_floats(split.unit.rows(), problem.v.columns)];
-    kernel.attend_chunk(problem, dropout, split.unit, split.chunks.begin + chunk, *scratch[thread], partial);
+    kernel.attend_chunk(problem, dropout, split.unit, split.chunks.begin + chunk, scratch[thread], partial);
   });
-  parallel_for(std::ssize(schedule.split_units()), schedule.threads(), [&](int64_t task, int thread) {
+  parallel_for(std::ssize(schedule.split_units()), schedule.threads(), interrupt, [&](int64_t task, int thread) {
     const SplitUnit& split = schedule.split_units()[task];
-    kernel.join_chunks(problem, dropout, split.unit, *scratch[thread], &partials[split.first_float]);
+    kernel.join_chunks(problem, dropout, split.unit, scratch[thread], &partials[split.first_float]);
   });
   if (problem.packed()) clear_padding(problem);
-  if (!dropout.s_dmask.empty()) write_s_dmask(problem, dropout, kernel, schedule.threads());
+  if (!dropout.s_dmask.empty()) write_s_dmask(problem, dropout, kernel, schedule.threads(), interrupt);
 }
 
 }  // namespace harken::cpu

@@ -20,7 +20,8 @@ template <typename Type>
 RowTerms terms_of(const Problem& problem, const Gradients& gradients, const Sequence& sequence, const QueryRow& row) {
   const float lse = row.number_in(problem.lse, sequence);
   if (lse == -kInfinity) return {0, kInfinity};
-  const RowView<Type> out = row.in<Type>(problem.out, sequence), dout = row.in<Type>(gradients.dout, sequence);
+  const OutRow<Type> out = row.out_in<Type>(problem, sequence);
+  const RowView<Type> dout = row.in<Type>(gradients.dout, sequence);
   Floats sum{};
   for (int32_t column = 0; column < problem.out.columns; column += kLanes) {
     sum = multiply_add(out.read(column), dout.read(column), sum);
@@ -70,6 +71,7 @@ class Backward {
     for (unit_.first_row = task_.first_row; unit_.first_row < task_.end_row; unit_.first_row += kGradientRows) {
       unit_.head_rows = static_cast<int32_t>(smaller<int64_t>(task_.end_row - unit_.first_row, kGradientRows));
       run_unit();
+      if (scratch_.interrupt->is_requested()) return;
     }
     if (!task_.wants_dkv) return;
     for (int32_t index = 0; index < task_.keys.size(); ++index) {
@@ -121,6 +123,7 @@ class Backward {
     if (!keys.empty()) {
       load_rows();
       for (start_ = round_down(keys.begin, kTileKeys); start_ < keys.end; start_ += kTileKeys) {
+        if (scratch_.interrupt->is_requested()) return;
         load_tile(within_tile(keys, start_));
         for (int32_t first = 0; first < unit_.head_rows; first += kGradientBandRows) {
           band(first, smaller(unit_.head_rows - first, kGradientBandRows));

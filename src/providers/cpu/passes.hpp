@@ -5,9 +5,10 @@
 
 namespace harken::cpu {
 
-void forward(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int available_threads);
+void forward(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int available_threads,
+             Interrupt& interrupt);
 
 void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients, const Kernel& kernel,
-              int available_threads);
+              int available_threads, Interrupt& interrupt);
 
 }  // namespace harken::cpu

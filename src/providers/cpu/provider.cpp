@@ -38,7 +38,8 @@ void in_parts(double elements, Operation Kernel::*member, const Arguments&... ar
   constexpr double kLeastElementsOfAThread = 32768;
   const Operation operation = chosen_set().kernel->*member;
   const auto parts = static_cast<int>(clamped<double>(elements / kLeastElementsOfAThread, 1, available_threads()));
-  parallel_for(parts, parts, [&](int64_t part, int /*thread*/) {
+  // A cache must not be left half written.
+  parallel_for(parts, parts, no_interrupt, [&](int64_t part, int /*thread*/) {
     operation(arguments..., Part{static_cast<int32_t>(part), parts});
   });
 }
@@ -58,16 +59,15 @@ class CpuProvider final : public Provider, public Trainer {
   }
   Refusal refuses(const Problem& /*problem*/) const override { return std::nullopt; }
 
-  void forward(const Problem& problem, const Resources& /*resources*/) const override {
-    cpu::forward(problem, {}, *chosen_set().kernel, available_threads());
+  void forward(const Problem& problem, const Resources& resources) const override {
+    cpu::forward(problem, {}, *chosen_set().kernel, available_threads(), *resources.interrupt);
   }
-  void forward_with_dropout(const Problem& problem, const Dropout& dropout,
-                            const Resources& /*resources*/) const override {
-    cpu::forward(problem, dropout, *chosen_set().kernel, available_threads());
+  void forward_with_dropout(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
+    cpu::forward(problem, dropout, *chosen_set().kernel, available_threads(), *resources.interrupt);
   }
   void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
-                const Resources& /*resources*/) const override {
-    cpu::backward(problem, dropout, gradients, *chosen_set().kernel, available_threads());
+                const Resources& resources) const override {
+    cpu::backward(problem, dropout, gradients, *chosen_set().kernel, available_threads(), *resources.interrupt);
   }
   void append(const Problem& problem, const Append& append, void* /*stream*/) const override {
     in_parts(elements(append.q) + elements(append.k) + elements(append.v), &Kernel::append, problem, append);

@@ -20,6 +20,10 @@ struct QueryRow {
   RowView<Type> in(const Rows& tensor, const Sequence& sequence) const {
     return {tensor, sequence.q_page, sequence.q_begin + query, head};
   }
+  template <typename Type>
+  OutRow<Type> out_in(const Problem& problem, const Sequence& sequence) const {
+    return {problem.out, problem.out_remainder, sequence.q_page, sequence.q_begin + query, head};
+  }
   // For a tensor like lse.
   float& number_in(const Rows& tensor, const Sequence& sequence) const {
     return static_cast<float*>(tensor.data)[tensor.offset(sequence.q_page, sequence.q_begin + query, head)];

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/chunking.hpp"
+#include "core/interrupt.hpp"
 #include "core/sequence.hpp"
 #include "core/training.hpp"
 
@@ -61,6 +62,7 @@ struct alignas(64) Scratch {
   float values[(kTileKeys + 1) * kMaxHeadDim];
   float scores[kFewRows * kScoreStride];
   std::byte staged[sizeof(float) * kTileKeys * kMaxHeadDim];
+  Interrupt* interrupt;  // The call's. After one, a task skips its remaining tiles.
 };
 
 inline constexpr int kGradientBandRows = 4 * kRowStep;  // Rows summed in registers before a key's gradient is updated.
@@ -97,6 +99,7 @@ struct alignas(64) GradientScratch {
   float dscores[kGradientBandRows * Scratch::kScoreStride];
   float by_key[kGradientBandRows * padded_columns(1)];
   std::byte staged[sizeof(float) * padded_columns(1) * kMaxHeadDim];
+  Interrupt* interrupt;
 };
 
 }  // namespace harken::cpu

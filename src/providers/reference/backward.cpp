@@ -12,17 +12,18 @@ namespace {
 double weight_of(double score, double lse) { return std::exp(std::min(score - lse, 0.0)); }
 
 void differentiate_head(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
-                        const Sequence& sequence, int32_t kv_head, std::vector<double>& dsink) {
+                        const Sequence& sequence, int32_t kv_head, std::vector<double>& dsink, Interrupt& interrupt) {
   const KeysAndValues keys(problem, dropout, sequence, kv_head);
   std::vector dk(sequence.k_len, std::vector<double>(problem.k.columns));
   std::vector dv(sequence.k_len, std::vector<double>(problem.v.columns));
   for_each_query(problem, sequence, kv_head, [&](Place place, int32_t i) {
+    interrupt.fail_if_requested();
     const double lse = read_row(problem.lse, HARKEN_FLOAT32, place)[0];
     if (lse == kMinusInfinity) return;
     const auto query = read_row(problem.q, problem.dtype, place), dout = read_row(gradients.dout, problem.dtype, place);
     const double dlse = gradients.dlse.data != nullptr ? read_row(gradients.dlse, HARKEN_FLOAT32, place)[0] : 0;
     // The gradient that reaches every logit through the denominator, for each unit of its weight.
-    const double shared = dlse - dot(dout, read_row(problem.out, problem.dtype, place));
+    const double shared = dlse - dot(dout, read_out_row(problem.out, problem.out_remainder, problem.dtype, place));
 
     std::vector<double> dq(problem.q.columns);
     for (const Score& score : keys.scores(query, i, static_cast<int32_t>(place.head))) {
@@ -44,13 +45,13 @@ void differentiate_head(const Problem& problem, const Dropout& dropout, const Gr
 
 }  // namespace
 
-void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients) {
+void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients, Interrupt& interrupt) {
   for (const Rows& gradient : {gradients.dq, gradients.dk, gradients.dv}) clear(gradient, problem.dtype);
   std::vector<double> dsink(problem.q.heads);
   for (int32_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
     for (int32_t kv_head = 0; kv_head < problem.k.heads; ++kv_head) {
-      differentiate_head(problem, dropout, gradients, sequence, kv_head, dsink);
+      differentiate_head(problem, dropout, gradients, sequence, kv_head, dsink, interrupt);
     }
   }
   if (gradients.dsink == nullptr) return;

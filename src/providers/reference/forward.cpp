@@ -15,7 +15,7 @@ struct RowResult {
 };
 
 void write_result(const Problem& problem, Place place, const RowResult& result) {
-  write_row(problem.out, problem.dtype, place, result.out);
+  write_out_row(problem.out, problem.out_remainder, problem.dtype, place, result.out);
   if (problem.lse.data != nullptr) write_row(problem.lse, HARKEN_FLOAT32, place, {&result.lse, 1});
 }
 
@@ -45,11 +45,12 @@ std::vector<double> signed_weights(const std::vector<Score>& scores, int32_t col
   return weights;
 }
 
-void attend_sequence(const Problem& problem, const Dropout& dropout, const Sequence& sequence) {
+void attend_sequence(const Problem& problem, const Dropout& dropout, const Sequence& sequence, Interrupt& interrupt) {
   if (sequence.q_len == 0) return;
   for (int32_t kv_head = 0; kv_head < problem.k.heads; ++kv_head) {
     const KeysAndValues keys(problem, dropout, sequence, kv_head);
     for_each_query(problem, sequence, kv_head, [&](Place place, int32_t i) {
+      interrupt.fail_if_requested();
       const auto scores = keys.scores(read_row(problem.q, problem.dtype, place), i, static_cast<int32_t>(place.head));
       const double sink = head_value(problem.sinks, sequence.index, place.head, kMinusInfinity);
       write_result(problem, place, attend(problem, keys, scores, sink));
@@ -71,10 +72,10 @@ void clear_padding(const Problem& problem) {
 
 }  // namespace
 
-void forward(const Problem& problem, const Dropout& dropout) {
+void forward(const Problem& problem, const Dropout& dropout, Interrupt& interrupt) {
   clear(dropout.s_dmask, problem.dtype);
   for (int32_t index = 0; index < problem.sequences; ++index) {
-    attend_sequence(problem, dropout, resolve_sequence(problem, index));
+    attend_sequence(problem, dropout, resolve_sequence(problem, index), interrupt);
   }
   if (problem.packed()) clear_padding(problem);
 }

@@ -58,12 +58,11 @@ void merge_row(const Merge& merge, Place place) {
   for (const AttentionState* state : {&merge.a, &merge.b}) {
     if (lse_of(*state) == kMinusInfinity) continue;
     const double weight = std::exp(lse_of(*state) - largest) / denominator;
-    std::vector<double> values;
-    append_row(state->out, merge.dtype, place, values);
+    const std::vector<double> values = read_out_row(state->out, state->remainder, merge.dtype, place);
     for (size_t column = 0; column < sum.size(); ++column) sum[column] += weight * values[column];
   }
   const double lse = largest + std::log(denominator);
-  write_row(merge.merged.out, merge.dtype, place, sum);
+  write_out_row(merge.merged.out, merge.merged.remainder, merge.dtype, place, sum);
   write_row(merge.merged.lse, HARKEN_FLOAT32, place, {&lse, 1});
 }
 

@@ -15,16 +15,15 @@ class ReferenceProvider final : public Provider, public Trainer {
   const Trainer* trainer() const override { return this; }
   Refusal refuses(const Problem& /*problem*/) const override { return std::nullopt; }
 
-  void forward(const Problem& problem, const Resources& /*resources*/) const override {
-    reference::forward(problem, {});
+  void forward(const Problem& problem, const Resources& resources) const override {
+    reference::forward(problem, {}, *resources.interrupt);
   }
-  void forward_with_dropout(const Problem& problem, const Dropout& dropout,
-                            const Resources& /*resources*/) const override {
-    reference::forward(problem, dropout);
+  void forward_with_dropout(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
+    reference::forward(problem, dropout, *resources.interrupt);
   }
   void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
-                const Resources& /*resources*/) const override {
-    reference::backward(problem, dropout, gradients);
+                const Resources& resources) const override {
+    reference::backward(problem, dropout, gradients, *resources.interrupt);
   }
 
   void append(const Problem& problem, const Append& append, void* /*stream*/) const override { run(problem, append); }

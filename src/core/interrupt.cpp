@@ -1,0 +1,20 @@
+#include "core/interrupt.hpp"
+
+#include "core/error.hpp"
+
+namespace harken {
+
+bool Interrupt::is_requested() {
+  constexpr std::chrono::milliseconds kPause(100);  // Asking may mean waiting for Python's lock.
+  if (requested_) return true;
+  if (!is_possible() || std::this_thread::get_id() != caller_ || Clock::now() < next_question_) return false;
+  if (next_question_ != Clock::time_point() && ask_(argument_) != 0) requested_ = true;
+  next_question_ = Clock::now() + kPause;
+  return requested_;
+}
+
+void Interrupt::fail_if_requested() {
+  if (is_requested()) throw Failure(HARKEN_INTERRUPTED, "the caller's should_stop ended the call");
+}
+
+}  // namespace harken
