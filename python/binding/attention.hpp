@@ -75,7 +75,7 @@ struct Forward {
     like.shape[1] = args.q.shape[packed ? 1 : 2];
     like.shape[2] = rounded(packed ? args.max_seqlen_q : args.q.shape[1]);
     like.shape[3] = rounded(packed ? args.max_seqlen_k : args.k.shape[1]);
-    args.s_dmask = planned(like, "s_dmask");
+    args.s_dmask = planned(like, "s_dmask", Slot::kDmask);
   }
 
   ForwardArgs args;
@@ -102,6 +102,10 @@ struct Kvcache {
       args.cache_seqlen = nb::cast<int64_t>(tensors[kLengths]);
     } else {
       args.cache_seqlens = reader.read_optional(tensors[kLengths], "cache_seqlens", Use::kIndices);
+      if (harken_tensor& lengths = args.cache_seqlens; lengths.dtype != HARKEN_ABSENT && lengths.rank == 0) {
+        lengths.rank = 1;  // One length for all, with a stride of 0.
+        lengths.shape[0] = args.q.shape[0];
+      }
     }
     args.cache_batch_idx = reader.read_optional(tensors[kRows], "cache_batch_idx", Use::kIndices);
     args.cache_leftpad = reader.read_optional(tensors[kLeftPads], "cache_leftpad", Use::kIndices);
@@ -115,7 +119,8 @@ struct Kvcache {
 template <typename Form>
 class Attention {
  public:
-  Attention(nb::handle framework_of, const nb::tuple& tensors, const nb::tuple& options, nb::handle provider)
+  Attention(nb::handle framework_of, const nb::tuple& tensors, const nb::tuple& options, nb::handle provider,
+            Use out_use = Use::kResult)
       : call_(framework_of, tensors[kQ], provider), out_(tensors[kOut]) {
     TensorReader& reader = call_.reader;
     form_.read(reader, tensors, options[kForm]);
@@ -124,12 +129,16 @@ class Attention {
     options_.alibi_slopes = reader.read_optional(tensors[kSlopes], "alibi_slopes", Use::kValues);
     options_.learnable_sink = reader.read_optional(tensors[kSink], "learnable_sink", Use::kValues);
     read_options(options);
-    form_.args.out = out_.is_none() ? planned_out() : reader.read(out_, "out", Use::kResult);
+    form_.args.out = out_.is_none() ? planned_out() : reader.read(out_, "out", out_use);
     if (nb::cast<bool>(options[kWantsLse])) form_.args.lse = planned_lse(form_.args.q);
     if constexpr (kHasDropout) {
       if (options_.dropout_p > 0) options_.dropout_seed = planned_seed(form_.args.q);
       if (options_.dropout_p > 0 && nb::cast<bool>(options[kWantsDmask])) form_.plan_s_dmask();
     }
+  }
+
+  void read_remainder(nb::handle remainder) {
+    form_.args.out_remainder = call_.reader.read_optional(remainder, "out_remainder", Use::kRemainder);
   }
 
   const char* provider() const {
@@ -147,7 +156,7 @@ class Attention {
     }
     if (out_.is_none()) out_ = call_.allocate(args.out);
     const nb::object lse = args.lse.dtype == HARKEN_ABSENT ? nb::none() : call_.allocate_float32(args.lse);
-    if (args.q.device_type != HARKEN_CPU) call_.provide_scratch(args.q, workspace_bytes);
+    call_.prepare(args.q, workspace_bytes);
     nb::object s_dmask = nb::none(), seed = nb::none();
     if constexpr (kHasDropout) {
       if (options_.dropout_p > 0) seed = call_.draw_seed(options_.dropout_seed);
@@ -179,7 +188,7 @@ class Attention {
     harken_tensor out = form_.args.q;
     const harken_tensor& v = form_.values();
     if (out.rank > 0 && v.rank > 0) out.shape[out.rank - 1] = v.shape[v.rank - 1];
-    return planned(out, "out");
+    return planned(out, "out", Slot::kOut);
   }
 
   Call call_;

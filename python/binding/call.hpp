@@ -12,11 +12,13 @@
 
 namespace harken::python {
 
+enum class Slot : uint8_t { kOut, kLse, kSeed, kDmask, kDout, kDq, kDk, kDv };
+
 // These stand for results until the call is known to be valid, so that a wrong shape never becomes a huge
-// allocation. Their data is aligned, overlaps no real tensor, and is never followed.
-inline harken_tensor planned(harken_tensor like, const char* name, int slot = 0) {
+// allocation. Their data is aligned, overlaps neither a real tensor nor another slot's, and is never followed.
+inline harken_tensor planned(harken_tensor like, const char* name, Slot slot) {
   like.name = name;
-  like.data = reinterpret_cast<void*>(uintptr_t{1} << (61 + slot));  // NOLINT(*-int-to-ptr)
+  like.data = reinterpret_cast<void*>((uintptr_t{8} + static_cast<uintptr_t>(slot)) << 58);  // NOLINT(*-int-to-ptr)
   make_row_major(like);
   return like;
 }
@@ -29,14 +31,14 @@ inline harken_tensor planned_lse(const harken_tensor& q) {
   lse.rank = q.rank - 1;
   lse.shape[q.rank - 3] = q.shape[q.rank - 2];
   lse.shape[q.rank - 2] = q.shape[q.rank - 3];
-  return planned(lse, "lse", 1);
+  return planned(lse, "lse", Slot::kLse);
 }
 
 inline harken_tensor planned_seed(harken_tensor q) {
   q.dtype = HARKEN_INT64;
   q.rank = 1;
   q.shape[0] = 2;
-  return planned(q, "dropout_seed");
+  return planned(q, "dropout_seed", Slot::kSeed);
 }
 
 class Call {
@@ -54,18 +56,14 @@ class Call {
   }
   nb::object draw_seed(harken_tensor& seed) { return adopt(seed, reader.framework().attr("draw_seed")(first_)); }
 
-  // For a GPU call. The library borrows whatever the framework does not provide.
-  void provide_scratch(const harken_tensor& first, size_t workspace_bytes) {
-    uint64_t capture = 0;
-    check(harken_capture_id(first.device_type, first.device_index, reader.stream(), &capture));
-    const nb::object stream = nb::steal(PyLong_FromVoidPtr(reader.stream()));
-    const nb::object device = nb::int_(first.device_index);
-    context.control = PyLong_AsVoidPtr(reader.framework().attr(HARKEN_NAME("control"))(device, stream, capture).ptr());
-    if (workspace_bytes == 0) return;
-    workspace_ = reader.framework().attr(HARKEN_NAME("workspace"))(device, stream, capture, workspace_bytes);
-    if (workspace_.is_none()) return;
-    context.workspace = PyLong_AsVoidPtr(nb::object(workspace_.attr(HARKEN_NAME("address"))).ptr());
-    context.workspace_bytes = workspace_bytes;
+  // For attention and its backward pass. On a GPU, the library borrows a workspace that the framework does not give.
+  void prepare(const harken_tensor& first, size_t workspace_bytes) {
+    if (first.device_type == HARKEN_CPU) {
+      const bool gets_signals = reader.framework().attr(HARKEN_NAME("prepare_thread"))().is(Py_True);
+      if (gets_signals) context.should_stop = signal_handler_has_raised;
+    } else if (workspace_bytes > 0) {
+      take_workspace(first, workspace_bytes);
+    }
   }
 
   // Calls a function of the C interface whose last argument is the context, without the GIL.
@@ -77,13 +75,37 @@ class Call {
       const nb::gil_scoped_release unlocked;
       status = function(&structs..., &context);
     }
+    if (status == HARKEN_INTERRUPTED) {
+      {
+        const nb::error_scope raised;  // Sets the handler's exception aside.
+        reader.mark_written();
+      }
+      throw nb::python_error();
+    }
     check(status);
+    reader.mark_written();
+    if (context.workspace != nullptr) reader.framework().attr(HARKEN_NAME("give_back_workspace"))(workspace_);
   }
 
   TensorReader reader;
   Context context;
 
  private:
+  static int signal_handler_has_raised(void* /*argument*/) {
+    const nb::gil_scoped_acquire locked;
+    return PyErr_CheckSignals();
+  }
+
+  void take_workspace(const harken_tensor& first, size_t bytes) {
+    uint64_t capture = 0;
+    check(harken_capture_id(first.device_type, first.device_index, reader.stream(), &capture));
+    const nb::object stream = nb::steal(PyLong_FromVoidPtr(reader.stream()));
+    workspace_ = reader.framework().attr(HARKEN_NAME("take_workspace"))(first.device_index, stream, capture, bytes);
+    if (workspace_.is_none()) return;
+    context.workspace = PyLong_AsVoidPtr(nb::object(workspace_.attr(HARKEN_NAME("address"))).ptr());
+    context.workspace_bytes = bytes;
+  }
+
   static nb::tuple shape_of(const harken_tensor& tensor) {
     auto shape = nb::steal<nb::tuple>(PyTuple_New(tensor.rank));
     for (int32_t axis = 0; axis < tensor.rank; ++axis) {

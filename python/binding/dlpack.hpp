@@ -7,7 +7,7 @@ namespace harken::dlpack {
 
 inline constexpr uint32_t kMajorVersion = 1;
 
-enum Kind : uint8_t { kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6 };
+enum Kind : uint8_t { kInt = 0, kUint = 1, kFloat = 2, kBfloat = 4, kBool = 6 };
 
 struct Type {
   uint8_t kind;

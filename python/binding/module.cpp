@@ -12,10 +12,16 @@ namespace {
 
 nb::object text_or_none(const char* text) { return text == nullptr ? nb::none() : nb::object(nb::str(text)); }
 
-template <typename Form>
+nb::object attend_to_cache(nb::handle framework_of, const nb::tuple& tensors, const nb::tuple& options,
+                           nb::handle provider, bool dry_run) {
+  Attention<Kvcache> attention(framework_of, tensors, options, provider);
+  return dry_run ? text_or_none(attention.provider()) : attention.run();
+}
+
 nb::object attend(nb::handle framework_of, const nb::tuple& tensors, const nb::tuple& options, nb::handle provider,
-                  bool dry_run) {
-  Attention<Form> attention(framework_of, tensors, options, provider);
+                  bool dry_run, nb::handle remainder) {
+  Attention<Forward> attention(framework_of, tensors, options, provider);
+  attention.read_remainder(remainder);
   return dry_run ? text_or_none(attention.provider()) : attention.run();
 }
 
@@ -45,7 +51,12 @@ nb::tuple merge_states(nb::handle framework_of, const nb::tuple& tensors, nb::ha
   args.lse_a = call.reader.read(tensors[1], "lse_a", Use::kValues);
   args.out_b = call.reader.read(tensors[2], "out_b", Use::kValues);
   args.lse_b = call.reader.read(tensors[3], "lse_b", Use::kValues);
-  args.out = planned(args.out_a, "out");
+  if (tensors.size() > 4) {
+    args.out_a_remainder = call.reader.read(tensors[4], "out_a_remainder", Use::kRemainder);
+    args.out_b_remainder = call.reader.read(tensors[5], "out_b_remainder", Use::kRemainder);
+    args.out_remainder = call.reader.read(tensors[6], "out_remainder", Use::kRemainder);
+  }
+  args.out = planned(args.out_a, "out", Slot::kOut);
   args.lse = planned_lse(args.out_a);
   const char* chosen = nullptr;
   check(harken_merge_provider(&args, &call.context, &chosen));
@@ -57,8 +68,9 @@ nb::tuple merge_states(nb::handle framework_of, const nb::tuple& tensors, nb::ha
 }
 
 void define(nb::module_& module) {
-  module.def("forward", &attend<Forward>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  module.def("kvcache", &attend<Kvcache>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("forward", &attend, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg().none() = nb::none());
+  module.def("kvcache", &attend_to_cache, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("backward", &differentiate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("scatter", &scatter_rows, nb::arg(), nb::arg(), nb::arg().none());
   module.def("merge", &merge_states, nb::arg(), nb::arg(), nb::arg().none());
@@ -73,7 +85,6 @@ void define(nb::module_& module) {
   module.attr("CUDA") = static_cast<int>(HARKEN_CUDA);
   module.attr("GPU_TYPE") = HARKEN_GPU_TYPE;
   module.attr("GPU_NAME") = HARKEN_GPU_NAME;
-  module.attr("CONTROL_BYTES") = HARKEN_CONTROL_BYTES;
 }
 
 }  // namespace

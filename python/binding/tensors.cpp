@@ -11,6 +11,7 @@
 #include "dlpack.hpp"
 #include "errors.hpp"
 #include "harken/harken.h"
+#include "storage.hpp"
 
 namespace harken::python {
 namespace {
@@ -45,7 +46,9 @@ harken_dtype dtype_of(dlpack::Type type, const char* name, Use use) {
     if (type.kind == dlpack::kFloat && type.bits == 32) return HARKEN_FLOAT32;
     if (type.kind == dlpack::kInt && type.bits == 32) return HARKEN_INT32;
     if (type.kind == dlpack::kInt && type.bits == 64) return HARKEN_INT64;
+    if (type.kind == dlpack::kUint && type.bits == 8 && use == Use::kRemainder) return HARKEN_UINT8;
   }
+  if (use == Use::kRemainder) refuse(name, "has dtype ", type_name(type), "; expected uint8");
   refuse(name, "has dtype ", type_name(type), "; expected ",
          use == Use::kIndices ? "int32 or int64" : "float16, bfloat16 or float32");
 }
@@ -55,10 +58,6 @@ int64_t stride_of(const dlpack::Tensor& tensor, int32_t axis) {
   int64_t stride = 1;
   for (int32_t inner = axis + 1; inner < tensor.rank; ++inner) stride *= tensor.shape[inner];
   return stride;
-}
-
-bool has_adjacent_columns(const dlpack::Tensor& tensor) {
-  return tensor.rank > 0 && tensor.shape[tensor.rank - 1] > 1 && stride_of(tensor, tensor.rank - 1) == 1;
 }
 
 // The whole of `source`, or its slice at `index` along `sliced_axis`.
@@ -90,6 +89,24 @@ const dlpack::Exchange* exchange_of(nb::handle framework) {
 }
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
+
+bool has_its_memory(nb::handle object, const dlpack::Tensor& tensor) {
+  static const Storages kStorages;
+  int64_t elements = 1;
+  for (int32_t axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return true;
+    elements += (tensor.shape[axis] - 1) * stride_of(tensor, axis);
+  }
+  void* implementation = PyLong_AsVoidPtr(nb::object(object.attr(HARKEN_NAME("_cdata"))).ptr());
+  const uintptr_t first = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
+  return kStorages.surely_hold(implementation, first, elements, tensor.type.bits / 8);
+}
+
+// What DLPack does not carry of a PyTorch tensor. If there is none of it, Framework.check has nothing to refuse.
+bool is_all_in_its_view(nb::handle object, const dlpack::Tensor& tensor, Use use) {
+  return (use == Use::kIndices || !is_true(object.attr(HARKEN_NAME("requires_grad")))) &&
+         !is_true(object.attr(HARKEN_NAME("is_neg"))()) && has_its_memory(object, tensor);
+}
 
 }  // namespace
 
@@ -130,9 +147,17 @@ void TensorReader::read_stack(nb::handle object, const char* name, const Stack& 
   for (harken_tensor* part : stack.parts) *part = convert(source, name, Use::kValues, axis, index++);
 }
 
+void TensorReader::mark_written() const {
+  for (const nb::handle object : written_) {
+    const nb::object framework = object.type().is(q_.type()) ? framework_ : framework_of_(object.type());
+    framework.attr(HARKEN_NAME("mark_written"))(nb::make_tuple(object));
+  }
+}
+
 dlpack::Tensor TensorReader::view(nb::handle object, const char* name, Use use) {
   const nb::object framework = object.type().is(q_.type()) ? framework_ : framework_of_(object.type());
   const bool is_q = object.is(q_);
+  if (use == Use::kResult) written_.push_back(object);
   if (!object.type().is(plain_type_)) object = owners_.emplace_back(framework.attr("unwrap")(name, object));
   if (exchange_ != nullptr && framework.is(framework_)) return view_directly(object, name, use, is_q);
   return view_exported(framework, object, name, use);
@@ -145,15 +170,8 @@ dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, 
     PyErr_Clear();  // The slower way says what is wrong.
     return view_exported(framework_, object, name, use);
   }
-  // DLPack carries neither flag, and asking is slow. Only floats have them, and a lazily negated view is the imaginary
-  // part of a complex tensor, whose columns are not neighbours.
-  const auto is_unusual_float = [&] {
-    return is_true(object.attr(HARKEN_NAME("requires_grad"))) ||
-           (!has_adjacent_columns(tensor) && is_true(object.attr("is_neg")()));
-  };
-  if (tensor.device_type == HARKEN_EXTENSION_DEVICE ||
-      ((use == Use::kValues || use == Use::kResult) && is_unusual_float())) {
-    framework_.attr("check")(name, object);
+  if (tensor.device_type == HARKEN_EXTENSION_DEVICE || (use != Use::kNew && !is_all_in_its_view(object, tensor, use))) {
+    framework_.attr(HARKEN_NAME("check"))(name, object);
   }
   if (!is_q || tensor.device_type == HARKEN_CPU) return tensor;
   if (tensor.device_type == HARKEN_EXTENSION_DEVICE) {  // The exchange knows only PyTorch's own devices.
@@ -165,6 +183,7 @@ dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, 
 }
 
 dlpack::Tensor TensorReader::view_exported(nb::handle framework, nb::handle object, const char* name, Use use) {
+  if (use == Use::kResult) framework.attr("check_mutable")(name, object);
   const nb::object exported = framework.attr("export")(name, object, nb::steal(PyLong_FromVoidPtr(stream_)));
   // Unconsumed, a capsule frees its tensor when it is dropped.
   PyObject* capsule = owners_.emplace_back(exported[0]).ptr();

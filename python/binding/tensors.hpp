@@ -21,8 +21,8 @@ namespace harken::python {
 
 namespace nb = nanobind;
 
-// kNew is a result that harken has just allocated.
-enum class Use : uint8_t { kValues, kIndices, kResult, kNew };
+// kNew is a result that harken has just allocated, and kRemainder the bytes that it keeps beside an `out`.
+enum class Use : uint8_t { kValues, kIndices, kResult, kNew, kRemainder };
 
 // Tensors stacked along the third axis from the end, as in qkv [..., 3, H, D].
 struct Stack {
@@ -42,6 +42,9 @@ class TensorReader {
   harken_tensor read_optional(nb::handle object, const char* name, Use use);
   void read_stack(nb::handle object, const char* name, const Stack& stack);
 
+  // Tells their frameworks that the tensors read as kResult have changed.
+  void mark_written() const;
+
   nb::handle framework() const { return framework_; }
   // Known once q has been read.
   void* stream() const { return stream_; }
@@ -58,6 +61,7 @@ class TensorReader {
   const dlpack::Exchange* exchange_ = nullptr;
   void* stream_ = nullptr;
   std::vector<nb::object> owners_;
+  std::vector<nb::handle> written_;
 };
 
 }  // namespace harken::python

@@ -8,7 +8,7 @@ import torch
 from harken import _native
 from harken._backward import Attention, Results
 from harken._errors import InvalidArgument, Unsupported
-from harken._forward import OUT, SINK, SLOPES, Options
+from harken._forward import MAX_SEQLEN_Q, OUT, SINK, SLOPES, Options
 from harken._frameworks import framework_of
 
 
@@ -59,8 +59,10 @@ def attend(tensors: tuple[Any, ...], options: Options, provider: str | None, det
         raise InvalidArgument(f"out is of type {type(out).__name__}; expected a PyTorch tensor, to carry a gradient")
     with torch.no_grad():
         attention.require_backward(tensors)
-        if dry_run:
-            return _native.forward(framework_of, tensors, options, provider, True)
+        if dry_run or out is not None:  # Only the forward pass knows that it writes `out`, which may overlap an input.
+            chosen = _native.forward(framework_of, tensors, options, provider, True)
+            if dry_run:
+                return chosen
     results = _Attend.apply(attention, *tensors[:OUT], None, *tensors[OUT + 1 :])
     # Autograd lets a function write into a view only if it has no other result.
     return results if out is None else (out.copy_(results[0]), *results[1:])
@@ -69,10 +71,13 @@ def attend(tensors: tuple[Any, ...], options: Options, provider: str | None, det
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, attention: Attention, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
-        results = attention.forward(arguments)
-        tensors = (x if isinstance(x, torch.Tensor) else None for x in arguments)
-        ctx.save_for_backward(results.out, results.lse, results.seed, *tensors)
-        ctx.attention, ctx.others = attention, [None if isinstance(x, torch.Tensor) else x for x in arguments]
+        results, remainder = attention.forward_with_remainder(arguments)
+        # Lengths' maxima are hints, which may be tensors but are never read.
+        is_saved = [isinstance(x, torch.Tensor) and place < MAX_SEQLEN_Q for place, x in enumerate(arguments)]
+        tensors = (x if saved else None for x, saved in zip(arguments, is_saved, strict=True))
+        ctx.save_for_backward(results.out, results.lse, remainder, *tensors, results.seed)
+        ctx.attention = attention
+        ctx.others = [None if saved else x for x, saved in zip(arguments, is_saved, strict=True)]
         ctx.set_materialize_grads(False)
         if results.s_dmask is not None:
             ctx.mark_non_differentiable(results.s_dmask)
@@ -83,12 +88,12 @@ class _Attend(torch.autograd.Function):
     def backward(
         ctx: Any, saved: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None, _: None
     ) -> tuple[Any, ...]:
-        out, lse, seed, *tensors = saved
+        out, lse, remainder, *tensors, seed = saved
         arguments = tuple(
             other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)
         )
         dout = out.new_zeros(()).expand_as(out) if dout is None else dout
-        dq, dk, dv, dsink = ctx.attention.backward(arguments, Results(out, lse, seed=seed), dout, dlse)
+        dq, dk, dv, dsink = ctx.attention.backward(arguments, Results(out, lse, seed=seed), dout, dlse, remainder)
         by_place = {0: dq, 1: dk, 2: dv, SINK: dsink}
         return None, *(by_place[place] if needed else None for place, needed in enumerate(ctx.needs_input_grad[1:]))
 

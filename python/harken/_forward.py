@@ -64,7 +64,7 @@ def forward(
 
     A GPU call has microseconds to spend here, so the usual types and values pass without a function call.
     """
-    traced = is_traced(tensors[0])
+    traced = is_traced(tensors[0], tensors)
     if softmax_scale is not None and type(softmax_scale) is not float:
         softmax_scale = _arguments.number("softmax_scale", softmax_scale)
     if type(softcap) is not float:

@@ -1,20 +1,22 @@
 """What differs between PyTorch, NumPy and other DLPack producers. The native module calls these methods."""
 
-import functools
+import contextlib
 import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from harken._control import ControlBlocks
 from harken._errors import InvalidArgument, Unsupported
 from harken._native import CUDA, GPU_NAME
-from harken._workspace import Workspace, Workspaces
+from harken._workspace import MOST_KEPT_BYTES, Workspace, Workspaces
 
 # A DLPack capsule, and whether its 16-bit integers are really bfloat16.
 Export = tuple[object, bool]
 
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for CUDA's stream 0.
+# Their arrays never change, but their DLPack capsules are of the older kind, which cannot say so.
+_IMMUTABLE_PRODUCERS = {"jax", "jaxlib", "pyarrow", "tensorflow"}
+_SEED_LIMIT = 2**31 - 1  # Inductor's own generator may compute its bounds in 32 bits.
 NO_GRADIENT = (
     "requires a gradient, which this call cannot give: only q, k, v and learnable_sink get one, in PyTorch calls"
     " without pages or a cache. Detach it, or use torch.no_grad()"
@@ -26,8 +28,13 @@ def _unreadable(name: str, error: Exception) -> InvalidArgument:
     return InvalidArgument(f"{name} cannot be read in place: {cause}")
 
 
-def _no_control(_device: int, _stream: int, _capture: int) -> int:
-    return 0
+def _says_read_only(tensor: Any) -> bool:
+    for protocol in ("__array_interface__", "__cuda_array_interface__"):
+        with contextlib.suppress(Exception):  # Producers differ in what they raise for a protocol that does not apply.
+            return getattr(tensor, protocol)["data"][1] is True
+    with contextlib.suppress(BufferError, TypeError, ValueError), memoryview(tensor) as buffer:
+        return buffer.readonly
+    return False
 
 
 def _no_workspace(_device: int, _stream: int, _capture: int, _size: int) -> None:
@@ -39,8 +46,8 @@ class Framework:
 
     exchange: object = None
     plain_type: type | None = None  # Its instances need no unwrapping.
-    control: Callable[[int, int, int], int] = staticmethod(_no_control)
-    workspace: Callable[[int, int, int, int], Workspace | None] = staticmethod(_no_workspace)
+    take_workspace: Callable[[int, int, int, int], Workspace | None] = staticmethod(_no_workspace)
+    mark_written: Callable[[tuple[Any, ...]], object] = len  # Only PyTorch counts writes.
     is_autocasting: Callable[[], bool] = bool
 
     def autocast(self, *tensors: Any) -> tuple[Any, ...]:
@@ -57,6 +64,22 @@ class Framework:
 
     def check(self, name: str, tensor: Any) -> None:
         """Refuses what a view of the tensor's memory would lose, and devices that DLPack cannot name."""
+
+    def refuse_tangent(self, name: str, tensor: Any) -> None:
+        """Forward-mode differentiation would take the result for a constant."""
+
+    def check_mutable(self, name: str, tensor: Any) -> None:
+        """Refuses to write what is read-only without DLPack's flag for that."""
+        packages = {kind.__module__.partition(".")[0] for kind in type(tensor).__mro__}
+        if packages & _IMMUTABLE_PRODUCERS or _says_read_only(tensor):
+            raise InvalidArgument(f"{name} is read-only; expected a tensor that can be written in place")
+
+    def prepare_thread(self) -> bool:
+        """Before attention on the CPU. Returns whether this thread runs the handlers of signals."""
+        # PyTorch gives a thread its OpenMP setting only when the thread first asks.
+        if get_num_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
+            get_num_threads()
+        return threading.get_ident() == threading.main_thread().ident
 
     def stream(self, _q: Any) -> int:
         return 0
@@ -114,6 +137,8 @@ class NumPy(Framework):
 
 
 class PyTorch(Framework):
+    most_kept_bytes = MOST_KEPT_BYTES
+
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
@@ -122,21 +147,12 @@ class PyTorch(Framework):
         # The public test needs q's device, which takes ten times as long to look up.
         self.is_autocasting = torch._C._is_any_autocast_enabled
         self._floats = torch.float32, torch.float16, torch.bfloat16
-        on_gpu = functools.partial(torch.device, GPU_NAME)
-        self.control = ControlBlocks(self._lasting_zeros).get
-        self.workspace = Workspaces(lambda gpu, size: torch.empty(size, dtype=torch.uint8, device=on_gpu(gpu))).get
+        self.mark_written = torch._C._increment_version  # It passes over inference tensors.
+        workspaces = Workspaces(self._empty_bytes, self.most_kept_bytes)
+        self.take_workspace, self.give_back_workspace = workspaces.take, workspaces.give_back
 
-    def _lasting_zeros(self, device: int, size: int) -> Any:
-        """Made by another thread, as a warm-up may send this one's allocations to a pool that graphs overwrite."""
-        gpu = getattr(self._torch, GPU_NAME)
-        stream = gpu.current_stream(device)
-
-        def allocate() -> Any:
-            with gpu.stream(stream):
-                return self._torch.zeros(size, dtype=self._torch.uint8, device=stream.device)
-
-        with ThreadPoolExecutor(1) as another_thread:
-            return another_thread.submit(allocate).result()
+    def _empty_bytes(self, gpu: int, size: int) -> Any:
+        return self._torch.empty(size, dtype=self._torch.uint8, device=self._torch.device(GPU_NAME, gpu))
 
     def autocast(self, *tensors: Any) -> tuple[Any, ...]:
         torch = self._torch
@@ -174,6 +190,24 @@ class PyTorch(Framework):
             raise Unsupported(f"{name} {NO_GRADIENT}")
         if tensor.is_neg():
             raise InvalidArgument(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+        if tensor._is_zerotensor():
+            raise InvalidArgument(f"{name} is a zero tensor, which has no memory; pass {name}.clone()")
+        if tensor.layout is self._torch.strided and not tensor.is_nested and self._torch._C._has_storage(tensor):
+            self._check_storage(name, tensor)
+
+    def _check_storage(self, name: str, tensor: Any) -> None:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        needed, held = (tensor.storage_offset() + last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
+        if held < needed and tensor.numel():
+            raise InvalidArgument(f"{name} has a storage of {held} bytes; expected the {needed} that its shape needs")
+
+    def check_mutable(self, name: str, tensor: Any) -> None:
+        """PyTorch has no read-only tensors."""
+
+    def refuse_tangent(self, name: str, tensor: Any) -> None:
+        forward_ad = self._torch.autograd.forward_ad
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise Unsupported(f"{name} has a tangent, but harken has no forward-mode derivatives")
 
     def stream(self, q: Any) -> int:
         if q.device.type != GPU_NAME:
@@ -182,6 +216,7 @@ class PyTorch(Framework):
 
     def export(self, name: str, tensor: Any, stream: int) -> Export:
         self.check(name, tensor)
+        self.refuse_tangent(name, tensor)
         if tensor.is_cuda and stream != self.stream(tensor):  # q is another framework's.
             return super().export(name, tensor.detach(), stream)
         try:
@@ -197,7 +232,7 @@ class PyTorch(Framework):
 
     def draw_seed(self, q: Any) -> Any:
         """By a kernel, so that checkpointing draws the same seed again and each replay of a graph a fresh one."""
-        return q.new_empty(2, dtype=self._torch.int64).random_()
+        return self._torch.randint(_SEED_LIMIT, (2,), device=q.device)
 
 
 _instances: dict[type[Framework], Framework] = {}

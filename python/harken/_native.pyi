@@ -7,7 +7,6 @@ CPU: int
 CUDA: int
 GPU_TYPE: int  # DLPack's code for the devices of this build's vendor.
 GPU_NAME: str  # And PyTorch's name.
-CONTROL_BYTES: int
 
 _FrameworkOf: TypeAlias = Callable[[type], Framework]
 # q, k or k_cache, v or v_cache, out, alibi_slopes, learnable_sink, block_table, v_block_table, and then
@@ -21,13 +20,20 @@ _Options: TypeAlias = tuple[float | None, float, bool, int, int, int, bool, int,
 
 # These two return (out, lse, s_dmask, dropout's seed), or for a dry run the provider's name.
 def forward(
-    framework_of: _FrameworkOf, tensors: _Tensors, options: _Options, provider: str | None, dry_run: bool, /
+    framework_of: _FrameworkOf,
+    tensors: _Tensors,
+    options: _Options,
+    provider: str | None,
+    dry_run: bool,
+    out_remainder: object = None,  # To be written: see harken.h.
+    /,
 ) -> Any: ...
 def kvcache(
     framework_of: _FrameworkOf, tensors: _Tensors, options: _Options, provider: str | None, dry_run: bool, /
 ) -> Any: ...
 
-# `gradients` is lse, dropout's seed, dout, dlse, dq, dk, dv, dsink, deterministic. With None it is a dry run.
+# `gradients` is lse, dropout's seed, dout, dlse, dq, dk, dv, dsink, deterministic, out_remainder.
+# With None it is a dry run.
 def backward(
     framework_of: _FrameworkOf,
     tensors: _Tensors,
@@ -37,7 +43,8 @@ def backward(
     /,
 ) -> str | None: ...
 
-# These two take the tensors of the public functions, in their order.
+# These two take the tensors of the public functions, in their order. A merge may add the remainders of out_a and
+# out_b, and one to be written for its result.
 def scatter(framework_of: _FrameworkOf, tensors: tuple[object, ...], provider: str | None, /) -> None: ...
 def merge(framework_of: _FrameworkOf, tensors: tuple[object, ...], provider: str | None, /) -> tuple[Any, Any]: ...
 def load_plugin(path: bytes, /) -> None: ...

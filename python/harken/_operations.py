@@ -30,7 +30,7 @@ def reshape_and_cache_flash(
     """
     name = None if provider is None else _arguments.provider(provider)
     tensors = (key, value, key_cache, value_cache, slot_mapping)
-    if is_traced(key):
+    if is_traced(key, tensors):
         from harken.torch import _tracing  # It imports PyTorch.
 
         _tracing.scatter(tensors, name)
@@ -51,12 +51,13 @@ def merge_attn_states(
         provider: A name from `providers()`, to use that provider or fail.
     """
     name = None if provider is None else _arguments.provider(provider)
-    if is_traced(out_a):
+    states = (out_a, lse_a, out_b, lse_b)
+    if is_traced(out_a, states):
         from harken.torch import _tracing  # It imports PyTorch.
 
-        return _tracing.merge((out_a, lse_a, out_b, lse_b), name)
-    if framework_of(type(out_a)).records(out_a, lse_a, out_b, lse_b):
+        return _tracing.merge(states, name)
+    if framework_of(type(out_a)).records(*states):
         from harken._autograd import Merge  # It imports PyTorch.
 
-        return cast(tuple[Tensor, Tensor], Merge.apply(name, out_a, lse_a, out_b, lse_b))
-    return _native.merge(framework_of, (out_a, lse_a, out_b, lse_b), name)
+        return cast(tuple[Tensor, Tensor], Merge.apply(name, *states))
+    return _native.merge(framework_of, states, name)

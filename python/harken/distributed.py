@@ -1,21 +1,28 @@
 """Attention over sequences that are spread across the ranks of a process group. See docs/training.md."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from harken import _arguments, _native
 from harken._autograd import first_order
-from harken._backward import Attention, Results
-from harken._errors import InvalidArgument
+from harken._backward import Attention, Results, merge_remainders
+from harken._errors import InvalidArgument, Unsupported
 from harken._forward import Options
 from harken._frameworks import framework_of
+from harken._operations import merge_attn_states
+from harken._traced import is_traced
+from harken._watched import is_transforming
+from harken.torch import _operators, _tracing
 
 __all__ = ["context_parallel_attention"]
+
+_State = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # out, lse and out's remainder.
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -47,6 +54,9 @@ def context_parallel_attention(
     for name, tensor in (("q", q), ("k", k), ("v", v), ("cu_seqlens", q if cu_seqlens is None else cu_seqlens)):
         if not isinstance(tensor, torch.Tensor):
             raise InvalidArgument(f"{name} is of type {type(tensor).__name__}; expected a PyTorch tensor")
+        framework_of(torch.Tensor).refuse_tangent(name, tensor)
+    if is_transforming():
+        raise Unsupported("context_parallel_attention cannot run under a transform of torch.func")
     if not dist.is_initialized() or dist.get_rank(group) < 0:
         raise InvalidArgument("group does not hold this process; call torch.distributed.init_process_group first")
     scale = None if softmax_scale is None else _arguments.number("softmax_scale", softmax_scale)
@@ -70,12 +80,15 @@ def context_parallel_attention(
         _native.forward(framework_of, whole, options, provider, True)
         if needs_gradient:
             attention.require_backward(whole)
+        # Without gradients too, so that they change no bit of the result.
+        has_backward = needs_gradient or (ring.size > 1 and attention.has_backward(whole))
     if q.shape[:-2] != k.shape[:-2]:
         raise InvalidArgument(f"k has shape {list(k.shape)} but q has shape {list(q.shape)}; expected the same tokens")
 
     if cu_seqlens is None:
         cu_seqlens = torch.arange(len(q) + 1, device=q.device) * (q.shape[1] * ring.size)
-    out: torch.Tensor = _RingAttention.apply(ring, attention, cu_seqlens, *(x.flatten(0, -3) for x in (q, k, v)))
+    rows = (x.flatten(0, -3) for x in (q, k, v))
+    out: torch.Tensor = _RingAttention.apply(ring, attention, has_backward, cu_seqlens, *rows)
     return out.view(*q.shape[:-1], v.shape[-1])
 
 
@@ -129,36 +142,52 @@ class _Ring:
         return (cu_seqlens.long() + (self.size - 1 - rank)) // self.size
 
 
-class _RingAttention(torch.autograd.Function):
-    """Partial results are summed in float32, so that rounding errors do not grow with the number of ranks."""
+def _attend(attention: Attention, tensors: tuple[Any, ...], has_remainder: bool) -> _State:
+    if has_remainder:
+        results, remainder = attention.forward_with_remainder(tensors)
+    elif is_traced(tensors[0]):
+        results, remainder = _tracing.forward_pass(tensors, attention.options, attention.provider, False, False)
+    else:
+        results, remainder = attention.forward(tensors), None
+    return results.out, results.lse, remainder
 
+
+def _merge(a: _State, b: _State, provider: str | None) -> _State:
+    """Rounding errors must not grow with the number of ranks, so results without remainders are merged in float32."""
+    if a[2] is None:
+        return *merge_attn_states(a[0].float(), a[1], b[0].float(), b[1], provider=provider), None
+    states = (*a[:2], *b[:2], a[2], b[2])
+    if is_traced(a[0]):
+        return cast(_State, _operators.merge_with_remainders(*states, provider))
+    return merge_remainders(framework_of, states, provider)
+
+
+class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ring: _Ring, attention: Attention, *inputs: torch.Tensor) -> torch.Tensor:
-        parts = (attention.forward(tensors) for tensors in ring.steps(attention.options.causal, *inputs))
-        out, lse, *_ = next(parts)
-        dtype = out.dtype
-        for part in parts:
-            out, lse = _native.merge(framework_of, (out.float(), lse, part.out.float(), part.lse), attention.provider)
-        out = out.to(dtype)
+    def forward(ctx: Any, ring: _Ring, attention: Attention, has_remainder: bool, *inputs: Any) -> torch.Tensor:
+        """Only a provider with a backward pass writes remainders."""
+        parts = (_attend(attention, step, has_remainder) for step in ring.steps(attention.options.causal, *inputs))
+        out, lse, remainder = functools.reduce(lambda a, b: _merge(a, b, attention.provider), parts)
+        out = out.to(inputs[1].dtype)
         ctx.ring, ctx.attention = ring, attention
-        ctx.save_for_backward(out, lse, *inputs)
+        ctx.save_for_backward(out, lse, remainder, *inputs)
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, dout: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        out, lse, *inputs = saved
+        out, lse, remainder, *inputs = saved
         dq, sums = torch.zeros_like(inputs[1], dtype=torch.float32), None
         # The sums of dk and dv follow their keys one step behind, and the last step brings them home.
         for tensors in ctx.ring.steps(ctx.attention.options.causal, *inputs):
-            part = ctx.attention.backward(tensors, Results(out, lse), dout)
+            part = ctx.attention.backward(tensors, Results(out, lse), dout, None, remainder)
             dq += part.q
             dk, dv = (
                 (part.k.float(), part.v.float()) if sums is None else map(torch.Tensor.add_, sums.wait(), part[1:3])
             )
             sums = ctx.ring.pass_on((dk, dv))
         assert sums is not None
-        return None, None, None, dq, *sums.wait()
+        return None, None, None, None, dq, *sums.wait()
 
 
 def _check_ranks_agree(

@@ -1,10 +1,14 @@
 """Context parallelism on gloo processes, against one process."""
 
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from means import HALVES, gradients, inputs, shares_of_bound
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import harken
 from harken.check.accuracy import EPSILON
@@ -18,13 +22,13 @@ def compare(group, tokens, dtype, cu_seqlens=None, **options):
     q, k, v, dout = (
         torch.randn(*tokens, *shape, generator=generator).to(dtype) for shape in ((4, 24), (2, 24), (2, 16), (4, 16))
     )
-    inputs = [x.float().requires_grad_() for x in (q, k, v)]
+    leaves = [x.float().requires_grad_() for x in (q, k, v)]
     whole = {"causal": True, "provider": "reference"} | options
     if cu_seqlens is None:
-        want = harken.flash_attn_func(*inputs, **whole)
+        want = harken.flash_attn_func(*leaves, **whole)
     else:
-        want = harken.flash_attn_varlen_func(*inputs, cu_seqlens, cu_seqlens, None, None, **whole)
-    wants = want, *torch.autograd.grad(want, inputs, dout.float())
+        want = harken.flash_attn_varlen_func(*leaves, cu_seqlens, cu_seqlens, None, None, **whole)
+    wants = want, *torch.autograd.grad(want, leaves, dout.float())
 
     def shard(x):
         return x.detach()[..., dist.get_rank(group) :: dist.get_world_size(group), :, :]
@@ -35,6 +39,17 @@ def compare(group, tokens, dtype, cu_seqlens=None, **options):
         assert got.dtype == dtype
         size = max(shard(want).norm(), 0.1 * shard(wants[-1]).norm())
         assert (got - shard(want)).norm() <= EPSILON[str(dtype).removeprefix("torch.")] * size
+
+
+def with_means(rank, size, dtype):
+    whole, rows = inputs(dtype, queries=1024, keys=1024), slice(rank, None, size)
+    shards = [x.detach()[:, rows].requires_grad_(x.requires_grad) for x in whole]
+    attend = partial(context_parallel_attention, causal=False)
+    found = gradients(attend, *shards)
+    assert max(shares_of_bound(found, *whole, rows)) <= 1
+    with FlopCounterMode(display=False) as counter:
+        assert all(map(torch.equal, gradients(attend, *shards), found))
+    assert counter.get_total_flops() == 7 * 2 * shards[0].numel() * 1024
 
 
 def refusals(rank):
@@ -49,6 +64,10 @@ def refusals(rank):
         context_parallel_attention(x, x[1:], x[1:], torch.tensor([0, 6]))
     with pytest.raises(harken.InvalidArgument, match="k has dtype float16 but q has dtype float32"):
         context_parallel_attention(x, x.half(), x, torch.tensor([0, 6]))
+    with forward_ad.dual_level(), pytest.raises(harken.Unsupported, match=r"^v has a tangent"):
+        context_parallel_attention(x, x, forward_ad.make_dual(x, x), torch.tensor([0, 6]))
+    with pytest.raises(harken.Unsupported, match=r"transform of torch\.func"):
+        torch.vmap(context_parallel_attention)(*[x[None, None]] * 3)
 
 
 def on_each_rank(rank, size, store):
@@ -59,6 +78,8 @@ def on_each_rank(rank, size, store):
         compare(None, (2, 72), dtype)
         compare(None, (208,), dtype, STARTS)
     compare(None, (208,), torch.float32, STARTS, causal=False, softcap=2.0, softmax_scale=0.5)
+    for dtype in HALVES:
+        with_means(rank, size, dtype)
     compare(None, (1, size), torch.float32)
     odd_and_even = [dist.new_group(list(range(first, size, 2))) for first in (0, 1)]
     compare(odd_and_even[rank % 2], (208,), torch.float32, STARTS)

@@ -274,7 +274,9 @@ def spy_on_passes(monkeypatch):
     passes = []
 
     def spy(name, run, *arguments):
-        passes.append(name)
+        is_dry_run = arguments[4] is (True if name == "forward" else None)
+        if not is_dry_run:
+            passes.append(name)
         return run(*arguments)
 
     for name in ("forward", "backward"):

@@ -34,6 +34,7 @@ class AttentionCall(NamedTuple):
     wants_s_dmask: bool
     deterministic: bool
     provider: str | None
+    wants_remainder: bool = False
 
     def tensors(self, out: Tensor | None = None) -> tuple[Any, ...]:
         return (*self[:3], out, *self[3:12])
@@ -79,9 +80,10 @@ _TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool:
 _SCHEMA_TYPES = _TYPES | {kind | None: f"{name}?" for kind, name in _TYPES.items()}
 
 
-def parameters(call: type, written: tuple[str, ...] = ()) -> str:
+def parameters(call: Any, written: tuple[str, ...] = ()) -> str:
     """The fields of `call` as a schema spells them."""
+    defaults = {name: f"={value}" for name, value in call._field_defaults.items()}
     return ", ".join(
-        f"Tensor({name}!) {name}" if name in written else f"{_SCHEMA_TYPES[kind]} {name}"
+        f"Tensor({name}!) {name}" if name in written else f"{_SCHEMA_TYPES[kind]} {name}{defaults.get(name, '')}"
         for name, kind in call.__annotations__.items()
     )

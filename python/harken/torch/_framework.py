@@ -7,13 +7,6 @@ from typing import Any
 import torch
 
 from harken._frameworks import Framework, PyTorch
-from harken._native import GPU_NAME
-from harken._workspace import Workspace
-
-
-def _passing_workspace(device: int, stream: int, _capture: int, size: int) -> Workspace:
-    memory = torch.empty(size, dtype=torch.uint8, device=torch.device(GPU_NAME, device))
-    return Workspace(memory, memory.data_ptr(), size, stream)
 
 
 class InOperator(PyTorch):
@@ -23,15 +16,15 @@ class InOperator(PyTorch):
     pool, where only the graph's results may stay alive.
     """
 
+    most_kept_bytes = 0
     seed: torch.Tensor | None = None
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.workspace = _passing_workspace
 
     def records(self, *_tensors: Any) -> bool:
         """The dispatcher has dealt with autograd already."""
         return False
+
+    def refuse_tangent(self, name: str, tensor: Any) -> None:
+        """And with tangents."""
 
     def draw_seed(self, q: Any) -> Any:
         return super().draw_seed(q) if self.seed is None else self.seed

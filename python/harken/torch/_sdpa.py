@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harken import _arguments, _native
-from harken._backward import Attention, Gradients, Results
+from harken import _arguments
+from harken._backward import Attention, Gradients, Results, is_rounded
 from harken._errors import Unsupported
 from harken._forward import Options
-from harken.torch._framework import framework_of
+from harken.torch._framework import framework_of, seeded
+from harken.torch._sdpa_remainder import Carrier
 
 
 def _options(dropout_p: float, is_causal: bool, scale: float | None, left: int | None, right: int | None) -> Options:
@@ -55,15 +56,27 @@ def forward(
             if tensor is not None:
                 raise Unsupported(f"{name} is given in a call with gradients, but PyTorch's backward operator lacks it")
     _arguments.hint("num_splits", num_splits)
+    may_train = out is None and seqused_k is None and alibi_slopes is None and block_table is None and _may_train()
     if out is None:
         out = _empty_out(query, value)
     tensors = (
         query, key, value, out, alibi_slopes, None, block_table, None, cum_seq_q, cum_seq_k, seqused_k, max_q, max_k
     )  # fmt: skip
     options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
-    _, lse, _, seed = _native.forward(framework_of, tensors, options, None, False)
+    attention = Attention(options, None, False, framework_of)
+    carrier = Carrier.empty(out) if may_train and is_rounded(query) and attention.has_backward(tensors) else None
+    _, lse, _, seed = attention.forward(tensors, None if carrier is None else carrier.remainder)
     rng_state = query.new_empty(2, dtype=torch.uint64) if seed is None else seed.view(torch.uint64)
-    return out, lse, rng_state, query.new_empty((), dtype=torch.uint64), query.new_empty(0)
+    unused = query.new_empty((), dtype=torch.uint64) if carrier is None else carrier.seal(out, lse)
+    return out, lse, rng_state, unused, query.new_empty(0)
+
+
+def _may_train() -> bool:
+    """The tensors do not say, as SDPA passes views made below autograd. A wrong guess costs time and nothing else."""
+    if torch.is_inference_mode_enabled():
+        return False
+    is_in_function = not torch._C._is_fwd_grad_enabled()  # As a compiled graph is, if it has a backward pass.
+    return torch.is_grad_enabled() or is_in_function or torch._C._current_graph_task_id() != -1
 
 
 def _empty_out(query: Tensor, value: Tensor) -> Tensor:
@@ -95,7 +108,7 @@ def backward(
     dropout_p: float,
     is_causal: bool,
     rng_state: Tensor,
-    _unused: Tensor,
+    unused: Tensor,
     *,
     scale: float | None = None,
     window_size_left: int | None = None,
@@ -104,11 +117,19 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """aten::_flash_attention_backward."""
     options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
-    attention = Attention(options, None, torch.are_deterministic_algorithms_enabled(), framework_of)
+    seed = rng_state.view(torch.int64) if dropout_p else None
+    attention = Attention(options, None, False, seeded(seed))
     tensors = (query, key, value, None, None, None, None, None, cum_seq_q, cum_seq_k, None, max_q, max_k)
-    results = Results(out, logsumexp, seed=rng_state.view(torch.int64) if dropout_p else None)
+    remainder = None
+    if is_rounded(query):
+        carrier = Carrier.behind(unused, out)
+        if carrier is None:
+            carrier = Carrier.empty(out)
+            carrier.seal(*attention.forward(tensors, carrier.remainder)[:2])
+        remainder = carrier.remainder_for(out, logsumexp)
     dq, dk, dv = map(torch.empty_like, (query, key, value))
-    attention.backward_into(Gradients(dq, dk, dv, None), tensors, results, grad_out, grad_logsumexp)
+    results = Results(out, logsumexp, seed=seed)
+    attention.backward_into(Gradients(dq, dk, dv, None), tensors, results, grad_out, grad_logsumexp, remainder)
     return dq, dk, dv
 
 

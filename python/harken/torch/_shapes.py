@@ -8,13 +8,6 @@ from harken.torch._calls import AttentionCall
 _S_DMASK_MULTIPLE = 128
 
 
-def out_shape(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[int, ...]:
-    """The values are in the last tensor given, and q is a stacked qkv if it is the only one."""
-    if k is None:
-        return (*q.shape[:-3], *q.shape[-2:])
-    return (*q.shape[:-1], (k if v is None else v).shape[-1])
-
-
 def empty_lse(out: Tensor) -> Tensor:
     return out.new_empty((*out.shape[:-3], out.shape[-2], out.shape[-3]), dtype=torch.float32)
 

@@ -1,4 +1,4 @@
-"""The public functions as the compiler traces them: each becomes one operator.
+"""The public functions as a tracer, a transform or a profiler sees them: each becomes one operator.
 
 Only what the trace itself relies on is checked here. The library checks the rest when the operator runs.
 """
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harken._backward import Gradients, Results, is_rounded, out_shape
 from harken._errors import InvalidArgument, Unsupported
 from harken._forward import BLOCK_TABLE, MAX_SEQLEN_Q, OUT, SINK, SLOPES, Options
 from harken._frameworks import NO_GRADIENT
 from harken.torch import _operators
 from harken.torch._calls import CacheCall
 from harken.torch._framework import FRAMEWORK
-from harken.torch._shapes import out_shape
 
 _INPUTS = {0: ("q", "k", "v"), 2: ("q", "kv"), 3: ("qkv",)}
 _OTHERS = (
@@ -23,7 +23,6 @@ _OTHERS = (
 _CACHE_TENSORS = CacheCall._fields[:15]
 _CACHE_SEQLENS = _CACHE_TENSORS.index("cache_seqlens")
 _NEW_K = _CACHE_TENSORS.index("k")
-_SEED_LIMIT = 2**31 - 1  # Inductor's own generator may compute its bounds in 32 bits.
 
 
 def _needs_gradient(tensor: Any) -> bool:
@@ -36,7 +35,7 @@ def _check(names: tuple[str, ...], tensors: tuple[Any, ...], required: int, diff
         tensor = tensors[place]
         if not isinstance(tensor, Tensor) and (tensor is not None or place < required):
             got = "None" if tensor is None else f"of type {type(tensor).__name__}"
-            raise InvalidArgument(f"{name} is {got}; expected a PyTorch tensor, as this call is being compiled")
+            raise InvalidArgument(f"{name} is {got}; expected a PyTorch tensor, as PyTorch is tracing this call")
         if not differentiable and _needs_gradient(tensor):
             raise Unsupported(f"{name} {NO_GRADIENT}")
 
@@ -66,26 +65,87 @@ def attend(tensors: tuple[Any, ...], options: Options, provider: str | None, det
         has_extra_axis = name in ("qkv", "kv") or (paged and place > 0)
         _check_rank(name, inputs[place], (3 if packed else 4) + int(has_extra_axis))
 
-    seed = torch.randint(_SEED_LIMIT, (2,), device=inputs[0].device) if options.dropout_p else None
-    wants_s_dmask = options.wants_s_dmask and seed is not None
-    maxima = [_hint(x) for x in tensors[MAX_SEQLEN_Q:]] if packed else [0, 0]
-    call = (
-        *inputs, *tensors[SLOPES:MAX_SEQLEN_Q], *maxima, seed,
-        *options[:6], options.form, options.dropout_p, wants_s_dmask, deterministic, provider,
-    )  # fmt: skip
+    tensors = (*inputs, *tensors[OUT:])
     if out is not None and not needs_gradient:
-        lse, s_dmask = _operators.attention_into(out, *call)
+        call = attention_call(tensors, options, provider, deterministic, _draw_seed(inputs[0], options))
+        lse, s_dmask = _write(_operators.attention_into, out, *call)
     else:
-        result, lse, s_dmask = _operators.attention(*call)
-        out = result if out is None else _copy(result, out)
-    return out, lse, s_dmask if wants_s_dmask else None
+        # torch.jit.trace checks its graph against one traced without gradients.
+        wants_remainder = needs_gradient and not torch.jit.is_tracing()
+        (result, lse, s_dmask, _), _ = forward_pass(tensors, options, provider, deterministic, wants_remainder)
+        out = result if out is None else _copy(result, out, names, inputs)
+    return out, lse, s_dmask if options.wants_s_dmask and options.dropout_p else None
 
 
-def _copy(result: Tensor, out: Tensor) -> Tensor:
+def _draw_seed(q: Tensor, options: Options) -> Tensor | None:
+    return FRAMEWORK.draw_seed(q) if options.dropout_p else None
+
+
+def attention_call(
+    tensors: tuple[Any, ...],
+    options: Options,
+    provider: str | None,
+    deterministic: bool,
+    seed: Tensor | None,
+    wants_remainder: bool = False,
+) -> tuple[Any, ...]:
+    """The fields of an AttentionCall."""
+    maxima = [_hint(x) for x in tensors[MAX_SEQLEN_Q:]] or [0, 0]
+    return (
+        *tensors[:OUT], *tensors[SLOPES:MAX_SEQLEN_Q], *maxima, seed, *options[:6], options.form, options.dropout_p,
+        options.wants_s_dmask and seed is not None, deterministic, provider, wants_remainder,
+    )  # fmt: skip
+
+
+def forward_pass(
+    tensors: tuple[Any, ...], options: Options, provider: str | None, deterministic: bool, wants_remainder: bool
+) -> tuple[Results, Tensor | None]:
+    """As Attention.forward_with_remainder."""
+    seed, wants_remainder = _draw_seed(tensors[0], options), wants_remainder and is_rounded(tensors[0])
+    call = attention_call(tensors, options, provider, deterministic, seed, wants_remainder)
+    out, lse, s_dmask, remainder = _operators.attention(*call)
+    return Results(out, lse, s_dmask, seed), remainder if wants_remainder else None
+
+
+def backward_pass(
+    call: tuple[Any, ...], results: Results, dout: Tensor, dlse: Tensor | None, remainder: Tensor | None
+) -> Gradients:
+    """As Attention.backward."""
+    dq, dk, dv, dsink = _operators.attention_backward(dout, dlse, results.out, results.lse, *call, remainder)
+    _, k, v, _, sink = call[:5]
+    return Gradients(dq, None if k is None else dk, None if v is None else dv, None if sink is None else dsink)
+
+
+def _copy(result: Tensor, out: Tensor, names: tuple[str, ...], inputs: tuple[Any, ...]) -> Tensor:
     """An operator that writes in place can have no gradient, and copy_ alone would broadcast and convert."""
     if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
         raise InvalidArgument("out has the wrong shape, dtype or device; expected q's, with v's head size")
+    for place, name in enumerate(names):
+        if out is inputs[place]:
+            raise InvalidArgument(f"out overlaps {name}, which the backward pass needs; expected separate memory")
     return out.copy_(result)
+
+
+def _transforms() -> list[Any]:
+    """The kinds of torch.func's transforms that are under way."""
+    if torch.compiler.is_dynamo_compiling():
+        return []
+    return [interpreter.key() for interpreter in torch._C._functorch.get_interpreter_stack() or ()]
+
+
+def _write(operator: Any, *arguments: Any) -> Any:
+    """Calls an operator that writes. torch.func.functionalize knows how to undo that only for PyTorch's own."""
+    transforms = _transforms()
+    if not transforms or torch._C._functorch.TransformType.Functionalize not in transforms:
+        return operator(*arguments)
+    parameters = operator._schema.arguments
+    keywords = {parameter.name: x for parameter, x in zip(parameters, arguments, strict=True)}
+    written = [keywords[parameter.name] for parameter in parameters if parameter.is_write]
+    values = torch.ops.higher_order.auto_functionalized(operator, **keywords)
+    for tensor, value in zip(written, values[-len(written) :], strict=True):
+        tensor.copy_(value)
+    results = values[: -len(written)]
+    return results[0] if len(results) == 1 else results
 
 
 def attend_to_cache(tensors: tuple[Any, ...], options: Options, provider: str | None) -> tuple[Any, ...]:
@@ -98,14 +158,17 @@ def attend_to_cache(tensors: tuple[Any, ...], options: Options, provider: str | 
         _check_rank(_CACHE_TENSORS[place], tensors[place], 4)
     q, k_cache, v_cache, out = tensors[:SLOPES]
     if out is None:
-        out = q.new_empty(out_shape(q, k_cache, v_cache))
+        # Under vmap it must be mapped over if any argument is.
+        like = sum([x.new_zeros(()) for x in tensors if x is not None], q.new_zeros(())) if _transforms() else q
+        out = like.new_empty(out_shape(q, k_cache, v_cache), dtype=q.dtype)
     operator = _operators.kvcache_read if tensors[_NEW_K] is None else _operators.kvcache_append
-    return out, operator(q, k_cache, v_cache, out, *tensors[SLOPES:], length, *options[:6], options.form, provider)
+    call = (q, k_cache, v_cache, out, *tensors[SLOPES:], length, *options[:6], options.form, provider)
+    return out, _write(operator, *call)
 
 
 def scatter(tensors: tuple[Any, ...], provider: str | None) -> None:
     _check(("key", "value", "key_cache", "value_cache", "slot_mapping"), tensors, len(tensors))
-    _operators.scatter(*tensors, provider)
+    _write(_operators.scatter, *tensors, provider)
 
 
 def merge(tensors: tuple[Any, ...], provider: str | None) -> tuple[Tensor, Tensor]:

@@ -1,67 +1,85 @@
-"""Mends PyTorch's compiler where it would send an operator's writes to the wrong part of a tensor, with no error."""
+"""Mends PyTorch's compiler where it would send the writes of harken's operators to the wrong part of a tensor.
+
+Other operators are compiled as if harken were not there.
+"""
 
 import functools
+import importlib
 import sys
+import threading
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 _aten = torch.ops.aten
-
-
-def mend_view_offsets() -> None:
-    """Each stage of the compiler runs an operator's fake kernel first, so a call from there need import nothing."""
-    if functionalization := sys.modules.get("torch._higher_order_ops.auto_functionalize"):
-        _slice_only_from_the_start(functionalization)
-    if lowering := sys.modules.get("torch._inductor.lowering"):
-        _lower_symbolic_offsets(lowering)
-        _count_offsets_from_inputs(lowering)
-
-
-@functools.cache
-def _slice_only_from_the_start(functionalization: Any) -> None:
-    """A written view is made again as a slice of its base, whose own offset is forgotten. None asks for as_strided."""
-    if original := getattr(functionalization, "try_use_slice", None):
-
-        def try_use_slice(base: torch.Tensor, view: torch.Tensor) -> Any:
-            return original(base, view) if _expression(base.storage_offset()) == 0 else None
-
-        functionalization.try_use_slice = try_use_slice
+_SWAPPING = threading.RLock()
 
 
 def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
-def _lower_symbolic_offsets(lowering: Any) -> None:
-    """Without this rule a symbolic offset is taken for 0, and `cache[1]` is written at `cache[0]`."""
-    operator = _aten.sym_storage_offset.default
-    if operator not in lowering.lowerings or operator in lowering.fallbacks:
-        lowering.lowerings[operator] = lambda _view: _expression(lowering.V.graph.current_node.meta["val"])
-        lowering.fallbacks.discard(operator)
+def register_functionalization(library: Any, operator: Any) -> None:
+    """A written view is made again as a slice of its base, whose own offset is forgotten. None asks for as_strided."""
+
+    def functionalize(mode: Any, *call: Any) -> Any:
+        rules: Any = importlib.import_module("torch._higher_order_ops.auto_functionalize")
+        with _SWAPPING:
+            original = rules.try_use_slice
+            rules.try_use_slice = lambda base, view: (
+                None if _expression(base.storage_offset()) != 0 else original(base, view)
+            )
+            try:
+                return mode.__torch_dispatch__(*call)
+            finally:
+                rules.try_use_slice = original
+
+    torch.library.register_torch_dispatch(operator, FunctionalTensorMode, functionalize, lib=library)
+
+
+def mend_lowering() -> None:
+    """Inductor runs an operator's fake kernel before it lowers a graph, so a call from there need import nothing."""
+    if lowering := getattr(sys.modules.get("torch._inductor.graph"), "GraphLowering", None):
+        _mend(lowering)
 
 
 @functools.cache
-def _count_offsets_from_inputs(lowering: Any) -> None:
-    """as_strided counts from the start of the storage, but PyTorch 2.11 adds its offset to an input's own address."""
-    original = lowering.lowerings[_aten.as_strided.default]
+def _mend(lowering: Any) -> None:
+    original = lowering.call_function
 
     @functools.wraps(original)
-    def as_strided(*arguments: Any, **options: Any) -> Any:
-        view, node = original(*arguments, **options), lowering.V.graph.current_node
-        if len(arguments) != 4 or arguments[3] is None or not _views_an_input_of_our_graph(node):
-            return view
-        own_offset = _expression(node.args[0].meta["val"].storage_offset())
-        if own_offset == 0 or (view.get_layout().offset - arguments[3]).expand() != 0:  # A newer one has subtracted it.
-            return view
-        return original(*arguments[:3], arguments[3] - own_offset, **options)
+    def call_function(self: Any, target: Any, arguments: Any, options: Any) -> Any:
+        node = self.current_node
+        # Inductor takes a symbolic offset for 0, and would write `cache[1]` at `cache[0]`.
+        if target is _aten.sym_storage_offset.default and _places_an_argument_of_ours(node):
+            return _expression(node.meta["val"])
+        result = original(self, target, arguments, options)
+        if target is _aten.as_strided.default and (excess := _excess_offset(node, arguments, result)) != 0:
+            return original(self, target, (*arguments[:3], arguments[3] - excess), options)
+        return result
 
-    lowering.lowerings[_aten.as_strided.default] = as_strided
+    lowering.call_function = call_function
 
 
-def _views_an_input_of_our_graph(node: Any) -> bool:
-    return (
-        node.target is _aten.as_strided.default
-        and node.args[0].op == "placeholder"
-        and any(getattr(other.target, "namespace", None) == "harken" for other in node.graph.nodes)
-    )
+def _excess_offset(node: Any, arguments: Any, view: Any) -> Any:
+    """as_strided counts from the start of the storage, but PyTorch 2.11 adds its offset to an input's own address."""
+    if len(arguments) != 4 or arguments[3] is None or node.args[0].op != "placeholder":
+        return 0
+    if not _places_an_argument_of_ours(node) or (view.get_layout().offset - arguments[3]).expand() != 0:
+        return 0  # A newer one has subtracted it.
+    return _expression(node.args[0].meta["val"].storage_offset())
+
+
+def _places_an_argument_of_ours(node: Any) -> bool:
+    """Whether it reaches one of harken's operators through nothing but integers, views and copies."""
+    waiting, seen = [node], {node}
+    while waiting:
+        for user in waiting.pop().users:
+            if getattr(user.target, "namespace", None) == "harken":
+                return True
+            is_view = getattr(user.target, "is_view", False) or user.target is _aten.clone.default
+            if user not in seen and (is_view or isinstance(user.meta.get("val"), torch.SymInt)):
+                seen.add(user)
+                waiting.append(user)
+    return False
