@@ -6,7 +6,8 @@ import operator
 import reprlib
 from typing import Any
 
-from harken._errors import InvalidArgument
+from harken._errors import InvalidArgument, Unsupported
+from harken._frameworks import NO_GRADIENT, framework_of
 
 _INVARIANCES = {"batch": 0, "token": 1, "none": 2}  # harken_invariance
 _LARGEST_BOUND = 2**63 - 1
@@ -16,7 +17,19 @@ def _wrong(name: str, value: object, expected: str) -> InvalidArgument:
     return InvalidArgument(f"{name} is {reprlib.repr(value)}; expected {expected}")
 
 
+def _scalar(name: str, value: Any) -> Any:
+    """The value of a 0-d tensor or array, and anything else as it is. Reading one from a GPU waits for it."""
+    if isinstance(value, numbers.Number) or getattr(value, "shape", None) != () or not hasattr(value, "item"):
+        return value
+    framework = framework_of(type(value))
+    framework.refuse_tangent(name, value)
+    if framework.records(value):
+        raise Unsupported(f"{name} {NO_GRADIENT}")
+    return value.item()
+
+
 def number(name: str, value: object) -> float:
+    value = _scalar(name, value)
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise _wrong(name, value, "a number")
     try:
@@ -33,8 +46,8 @@ def probability(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    is_numpy_bool = type(value).__module__ == "numpy" and type(value).__name__ == "bool"
-    if not (is_numpy_bool or (isinstance(value, numbers.Integral) and int(value) in (0, 1))):
+    value = _scalar(name, value)
+    if not (isinstance(value, numbers.Integral) and int(value) in (0, 1)):
         raise _wrong(name, value, "True or False")
     return bool(value)
 

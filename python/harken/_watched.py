@@ -41,4 +41,4 @@ def _must_see() -> bool:
     """Whether missing a call would make a result or a trace wrong."""
     is_tracer = any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
     is_pre_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    return is_tracer or is_pre_dispatch or is_transforming() or _is_tracing()
+    return is_tracer or is_pre_dispatch or is_transforming() or _is_tracing() or forward_ad._current_level >= 0

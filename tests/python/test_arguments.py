@@ -23,7 +23,7 @@ WRONG = {
     "max_seqlen_q": ["6", 6.0, STARTS],
     "max_seqlen_k": [[6]],
     "dropout_p": [None, "0", -0.1, 1.0, float("nan"), True],
-    "softmax_scale": ["1", True, 1j, float("nan"), float("inf"), 1e39, 10**400, torch.ones(())],
+    "softmax_scale": ["1", True, 1j, float("nan"), float("inf"), 1e39, 10**400, torch.ones(2), torch.tensor(1j)],
     "softcap": [None, -1, float("inf")],
     "causal": [None, "False", 2, 0.5, torch.ones(3)],
     "deterministic": ["no"],
@@ -52,10 +52,10 @@ def test_a_wrong_argument_is_named_first(name, value):
     [
         ("window_size", (2, 1), [[2, 1], (np.int64(2), torch.tensor(1)), np.array([2, 1]), torch.tensor([2, 1])]),
         ("window_size", (-1, -1), [(10**30, -(10**30))]),
-        ("softmax_scale", 2.0, [2, np.float32(2), np.float64(2)]),
-        ("softcap", 1.0, [1]),
-        ("dropout_p", 0.0, [0, np.float32(0)]),
-        ("causal", True, [1, np.True_]),
+        ("softmax_scale", 2.0, [2, np.float32(2), np.float64(2), np.array(2.0), torch.tensor(2.0), torch.tensor(2)]),
+        ("softcap", 1.0, [1, torch.ones((), dtype=torch.bfloat16)]),
+        ("dropout_p", 0.0, [0, np.float32(0), torch.zeros(())]),
+        ("causal", True, [1, np.True_, torch.tensor(True)]),
         ("max_seqlen_q", 6, [np.int32(6), np.array(6), None, torch.empty((), dtype=torch.int32, device="meta")]),
     ],
 )

@@ -1,12 +1,14 @@
 """How the functions behave inside PyTorch's autograd. tests/contract checks the gradients' values."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import harken
-from harken import flash_attn_func
+from harken import _native, flash_attn_func
 
 STARTS = torch.tensor([0, 5, 12])
 
@@ -58,6 +60,29 @@ def test_out_carries_the_gradient(qkv):
         flash_attn_func(*qkv.unbind(2), out=torch.zeros(2, 12, 2, 8))
     with pytest.raises(harken.InvalidArgument, match="out is of type ndarray"):
         flash_attn_func(*qkv.unbind(2), out=np.zeros((1, 12, 2, 8), np.float32))
+
+
+@pytest.mark.parametrize("watcher", [nullcontext, torch.autograd.profiler.profile])
+def test_out_may_not_be_an_input(qkv, watcher):
+    q, k, v = (x.clone() for x in qkv.unbind(2))
+    with watcher(), pytest.raises(harken.InvalidArgument, match="overlap"):
+        flash_attn_func(q, k, v, out=k)
+    assert torch.equal(k, qkv[:, :, 1])
+
+
+@pytest.mark.parametrize("watcher", [nullcontext, torch.autograd.profiler.profile])
+def test_pytorchs_switch_makes_the_backward_pass_deterministic(qkv, watcher, monkeypatch):
+    with watcher():
+        out = harken.flash_attn_qkvpacked_func(qkv).sum()
+        asked = []
+        monkeypatch.setattr(_native, "backward", lambda *arguments: asked.append(arguments[-1][8]))
+        try:
+            for mode in (True, False):
+                torch.use_deterministic_algorithms(mode)
+                out.backward(retain_graph=True)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert asked == [True, False]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

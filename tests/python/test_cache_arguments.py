@@ -143,3 +143,10 @@ def test_numpy_arrays_are_scattered_in_place_and_merged_into_arrays():
     out, lse = harken.merge_attn_states(**merge_call())
     np.testing.assert_array_equal(out, ones(3, 2, 4), strict=True)
     np.testing.assert_allclose(lse, ones(2, 3) + np.log(np.float32(2)), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("length", [np.array(3), torch.tensor(3, dtype=torch.int32)])
+def test_a_0d_tensor_is_one_length_for_all(length):
+    q, cache = np.split(np.random.default_rng(0).standard_normal((2, 6, 2, 4), np.float32), [1], 1)
+    found, want = (harken.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=x) for x in (length, 3))
+    np.testing.assert_array_equal(found, want)

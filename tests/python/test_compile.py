@@ -115,6 +115,50 @@ def test_checkpointing_repeats_the_mask():
     check_dropout(compiled(lambda *qkv, **options: checkpoint(flash_attn_func, *qkv, use_reentrant=False, **options)))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("budget", [0.0, 0.01])
+def test_a_memory_budget_keeps_the_mask(budget, backend):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        check_dropout(compiled(flash_attn_func, backend))
+
+
+def test_a_0d_tensor_as_an_option_is_read_in_each_call(qkv):
+    attend = compiled(flash_attn_func, fullgraph=False)
+    for scale in (0.25, 0.5):
+        found = attend(**qkv, softmax_scale=torch.tensor(scale))
+        assert_same_bits(found, flash_attn_func(**qkv, softmax_scale=scale))
+
+
+def test_other_operators_are_compiled_as_if_harken_were_not_there():
+    """PyTorch's own results, right or wrong, before harken's first compiled call, after it and beside it."""
+    code = """
+import torch, harken
+from torch._inductor import config
+config.compile_threads, config.cpp.vec_isa_ok, config.force_disable_caches = 1, False, True
+
+@torch.library.custom_op("other::fill", mutates_args=["x"])
+def fill(x: torch.Tensor) -> None:
+    x.fill_(1)
+
+def written(view, backend, beside):
+    def step(rows, q, outs):
+        fill(view(rows))
+        if beside:
+            harken.flash_attn_func(q, q, q, out=outs[1])
+
+    torch.compiler.reset()
+    rows, q, outs = torch.zeros(9, 11), torch.ones(1, 4, 2, 8), torch.zeros(3, 1, 4, 2, 8)
+    torch.compile(step, backend=backend, dynamic=True, fullgraph=True)(rows[2:], q, outs)
+    assert outs.sum((1, 2, 3, 4)).tolist() == [0, 64 * beside, 0]
+    return rows.tolist()
+
+cases = [(lambda rows: rows[:3], "aot_eager"), (lambda rows: rows[1], "inductor")]
+before, beside, after = ([written(*case, beside) for case in cases] for beside in (False, True, False))
+print(before == beside == after)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=600) == "True\n"
+
+
 def test_equal_calls_get_different_masks_that_follow_the_seed():
     def twice(q):
         return [flash_attn_func(q, q, q, 0.5, return_attn_probs=True)[2] for _ in range(2)]

@@ -2,12 +2,14 @@
 
 import sys
 import weakref
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch_calls import LENGTHS, NAMES, make
 
 import harken
 from harken import flash_attn_func
@@ -121,6 +123,48 @@ def test_tensors_that_would_be_misread_are_refused(tensor, spoil, message):
         flash_attn_func(tensor, spoil(tensor), tensor)
 
 
+def cut_short(x, kept_share):
+    """A slice with an offset, so that its address is not null even without memory."""
+    whole = torch.stack([x.detach()] * 2)
+    view = whole[1].requires_grad_(x.requires_grad)
+    whole.untyped_storage().resize_(int(whole.nbytes * kept_share))
+    return view
+
+
+HOLLOW = {
+    "freed": (partial(cut_short, kept_share=0), "has a storage of 0 bytes"),
+    "shortened": (partial(cut_short, kept_share=0.999), r"has a storage of \d+ bytes"),
+    "negated": (torch._neg_view, "is a lazily negated view"),
+    "zeros": (lambda x: torch._efficientzerotensor((2, *x.shape), dtype=x.dtype)[1], "is a zero tensor"),
+}
+
+
+@pytest.mark.usefixtures("tensor")
+@pytest.mark.parametrize("kind", HOLLOW)
+@pytest.mark.parametrize("call", NAMES)
+def test_any_tensor_whose_memory_lacks_its_values_is_refused(call, kind):
+    (function, keywords), (spoil, complaint) = make(call, LENGTHS[-1]), HOLLOW[kind]
+    for name, x in keywords.items():
+        if torch.is_tensor(x) and x.ndim:
+            with pytest.raises(harken.InvalidArgument, match=f"^{name} {complaint}"):
+                function(**keywords | {name: spoil(x)})
+
+
+def test_a_storage_freed_before_the_backward_pass_is_refused(tensor):
+    k = torch.stack([tensor] * 2)
+    out = flash_attn_func(tensor.requires_grad_(), k[1], k[1])
+    k.untyped_storage().resize_(0)
+    with pytest.raises(harken.InvalidArgument, match=r"^k has a storage of 0 bytes"):
+        out.sum().backward()
+
+
+def test_an_operator_resolves_a_negated_view_and_refuses_a_freed_one(tensor):
+    with torch.autograd.profiler.profile():
+        assert torch.equal(self_attention(torch._neg_view(tensor)), self_attention(-tensor))
+        with pytest.raises(harken.InvalidArgument, match=r"^q has a storage of 0 bytes"):
+            self_attention(cut_short(tensor, 0))
+
+
 class Wrapper(torch.Tensor):
     """Like DTensor, it has a shape and an offset but no memory."""
 
@@ -174,6 +218,35 @@ def test_another_producer_works_with_out(x, producer):
     out = producer(np.full_like(x, np.nan))
     assert self_attention(producer(x), out=out) is out
     np.testing.assert_array_equal(out.array, self_attention(x))
+
+
+class SaysItIsReadOnly(ForeignBeforeVersion1):
+    @property
+    def __array_interface__(self):
+        return self.array.__array_interface__ | {"data": (self.array.ctypes.data, True)}
+
+
+class FromJaxlib(ForeignBeforeVersion1):
+    __module__ = "jaxlib._jax"
+
+
+def from_jax(array):
+    return pytest.importorskip("jax.numpy").array(array)
+
+
+@pytest.mark.parametrize("producer", [SaysItIsReadOnly, FromJaxlib, from_jax])
+def test_an_immutable_producer_is_read_but_never_written(x, producer):
+    frozen, new, cache = producer(x.copy()), x[:, :1] + 1, x.copy()
+    writes = {
+        "out": lambda: self_attention(x, out=frozen),
+        "v_cache": lambda: harken.flash_attn_with_kvcache(new, cache, frozen, new, new, cache_seqlens=0),
+        "value_cache": lambda: harken.reshape_and_cache_flash(new[0], new[0], cache, frozen, np.int32([0])),
+    }
+    for name, write in writes.items():
+        with pytest.raises(harken.InvalidArgument, match=f"^{name} is read-only"):
+            write()
+    np.testing.assert_array_equal(cache, x)
+    np.testing.assert_array_equal(harken.flash_attn_with_kvcache(x, frozen, frozen), self_attention(x))
 
 
 def test_another_producer_needs_out_and_gets_no_lse(x):

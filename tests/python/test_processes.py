@@ -6,6 +6,7 @@ import threading
 import time
 
 import numpy as np
+import pytest
 
 import harken
 
@@ -53,6 +54,50 @@ def sees_a_call_half_done():
 
 def test_other_threads_run_during_a_cpu_call():
     assert any(sees_a_call_half_done() for _ in range(50))  # On a busy machine this thread may sleep through a call.
+
+
+@pytest.mark.parametrize("tensor", ["x", "x.numpy()"])
+def test_a_new_thread_follows_pytorchs_number_of_threads(tensor, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    code = f"""
+import os, threading, torch, harken
+torch.set_num_threads(2)
+x = torch.zeros(8, 256, 4, 64)
+
+def count_helpers(x):
+    before = len(os.listdir("/proc/self/task"))
+    harken.flash_attn_func(x, x, x)
+    print(len(os.listdir("/proc/self/task")) - before)
+
+threading.Thread(target=count_helpers, args=[{tensor}]).start()
+"""
+    assert run_python(code) == "1\n"
+
+
+ENDLESS_CALLS = {
+    "forward": "harken.flash_attn_func(x, x, x)",
+    "cache": "harken.flash_attn_with_kvcache(x, x, x)",
+    "backward": "Attention(Options(None, 0.0, False), None, False).backward((x, x, x, *[None] * 8), results, x)",
+}
+
+
+@pytest.mark.parametrize("call", ENDLESS_CALLS)
+def test_ctrl_c_ends_a_cpu_call(call):
+    """Each would take hours. The signal comes once the process has been computing for a while."""
+    code = f"""
+import signal, torch, harken
+from harken._backward import Attention, Options, Results
+x = torch.zeros(1, 2**22, 1, 8)
+results, small = Results(x, torch.zeros(1, 1, 2**22)), torch.ones(1, 2, 1, 8)
+harken.flash_attn_func(small, small, small)
+signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.5)
+    {ENDLESS_CALLS[call]}
+except KeyboardInterrupt:
+    print(torch.equal(harken.flash_attn_func(small, small, small), small))
+"""
+    assert run_python(code) == "True\n"
 
 
 def test_a_device_without_a_provider_is_refused_by_name():

@@ -41,6 +41,8 @@ def _count_cache_call(call: CacheCall) -> Any:
         keys = 0 if call.cache_seqlen < 0 else batch * (call.cache_seqlen + new_keys)
     elif call.cache_seqlens is not None and _has_values(call.cache_seqlens):
         keys = int(((call.cache_seqlens + new_keys) * (call.cache_seqlens >= 0)).expand(batch).sum())
+    if call.cache_leftpad is not None and _has_values(call.cache_leftpad):
+        keys = max(0, keys - int(call.cache_leftpad.sum()))
     return 2 * queries * keys * heads * (head_size + call.v_cache.shape[-1])
 
 

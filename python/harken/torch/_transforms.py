@@ -3,7 +3,7 @@
 torch.library.register_autograd would fail under torch.func.grad, and drop a forward-mode tangent without a word.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,12 @@ class Derivative:
 
 def _written(operator: Any) -> list[int]:
     return [place for place, argument in enumerate(operator._schema.arguments) if argument.is_write]
+
+
+def _as_the_caller_named(names: list[str], arguments: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    form = arguments[names.index("form")] if "form" in names else 0
+    stacked = {3: {"q": "qkv"}, 2: {"k": "kv"}}.get(form, {})
+    return ((stacked.get(name, name), argument) for name, argument in zip(names, arguments, strict=False))
 
 
 def register_autograd(library: Any, operator: Any, derivative: Derivative | None) -> None:
@@ -55,7 +61,7 @@ def register_autograd(library: Any, operator: Any, derivative: Derivative | None
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
-            for name, argument in zip(names, arguments, strict=False):
+            for name, argument in _as_the_caller_named(names, arguments):
                 framework_of(type(argument)).refuse_tangent(name, argument)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             for name, argument in zip(names, arguments, strict=False):
