@@ -59,7 +59,12 @@ class Call {
   // For attention and its backward pass. On a GPU, the library borrows a workspace that the framework does not give.
   void prepare(const harken_tensor& first, size_t workspace_bytes) {
     if (first.device_type == HARKEN_CPU) {
-      const bool gets_signals = reader.framework().attr(HARKEN_NAME("prepare_thread"))().is(Py_True);
+      thread_local PyObject* prepared_by = nullptr;  // Only compared. The first call may come before PyTorch's import.
+      thread_local bool gets_signals = false;
+      if (prepared_by != reader.framework().ptr()) {
+        gets_signals = reader.framework().attr("prepare_thread")().is(Py_True);
+        prepared_by = reader.framework().ptr();
+      }
       if (gets_signals) context.should_stop = signal_handler_has_raised;
     } else if (workspace_bytes > 0) {
       take_workspace(first, workspace_bytes);
@@ -115,7 +120,7 @@ class Call {
   }
 
   nb::object adopt(harken_tensor& result, nb::object tensor) {
-    result = reader.read(tensor, result.name, Use::kNew);
+    result = reader.read(tensor, result.name, Use::kValues);
     return tensor;
   }
 

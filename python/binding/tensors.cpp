@@ -5,13 +5,15 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <sstream>
 #include <string>
 
 #include "dlpack.hpp"
 #include "errors.hpp"
 #include "harken/harken.h"
-#include "storage.hpp"
+#include "libtorch.hpp"
 
 namespace harken::python {
 namespace {
@@ -90,22 +92,23 @@ const dlpack::Exchange* exchange_of(nb::handle framework) {
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
 
-bool has_its_memory(nb::handle object, const dlpack::Tensor& tensor) {
-  static const Storages kStorages;
+const Libtorch& libtorch_of(nb::handle tensor) {
+  static std::optional<Libtorch> libtorch;  // The GIL guards it: a static's own lock could deadlock with the GIL.
+  if (!libtorch) libtorch = Libtorch(tensor);
+  return *libtorch;
+}
+
+// If so, Framework.check would find nothing to refuse in this PyTorch tensor.
+bool is_all_in_its_view(nb::handle object, const dlpack::Tensor& tensor) {
+  const Libtorch& libtorch = libtorch_of(object);
+  if (!libtorch.is_usable() || libtorch.is_neg(object)) return false;
   int64_t elements = 1;
   for (int32_t axis = 0; axis < tensor.rank; ++axis) {
     if (tensor.shape[axis] == 0) return true;
     elements += (tensor.shape[axis] - 1) * stride_of(tensor, axis);
   }
-  void* implementation = PyLong_AsVoidPtr(nb::object(object.attr(HARKEN_NAME("_cdata"))).ptr());
   const uintptr_t first = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
-  return kStorages.surely_hold(implementation, first, elements, tensor.type.bits / 8);
-}
-
-// What DLPack does not carry of a PyTorch tensor. If there is none of it, Framework.check has nothing to refuse.
-bool is_all_in_its_view(nb::handle object, const dlpack::Tensor& tensor, Use use) {
-  return (use == Use::kIndices || !is_true(object.attr(HARKEN_NAME("requires_grad")))) &&
-         !is_true(object.attr(HARKEN_NAME("is_neg"))()) && has_its_memory(object, tensor);
+  return libtorch.has_memory(object, first, elements, tensor.type.bits / 8);
 }
 
 }  // namespace
@@ -148,16 +151,19 @@ void TensorReader::read_stack(nb::handle object, const char* name, const Stack& 
 }
 
 void TensorReader::mark_written() const {
-  for (const nb::handle object : written_) {
-    const nb::object framework = object.type().is(q_.type()) ? framework_ : framework_of_(object.type());
-    framework.attr(HARKEN_NAME("mark_written"))(nb::make_tuple(object));
+  for (const nb::handle object : std::span(written_).first(written_count_)) {
+    if (exchange_ != nullptr && object.type().is(plain_type_) && libtorch_of(object).is_usable()) {
+      libtorch_of(object).increment_version(object);
+    } else {
+      framework_of_(object.type()).attr("mark_written")(object);
+    }
   }
 }
 
 dlpack::Tensor TensorReader::view(nb::handle object, const char* name, Use use) {
   const nb::object framework = object.type().is(q_.type()) ? framework_ : framework_of_(object.type());
   const bool is_q = object.is(q_);
-  if (use == Use::kResult) written_.push_back(object);
+  if (use == Use::kResult) written_.at(written_count_++) = object;
   if (!object.type().is(plain_type_)) object = owners_.emplace_back(framework.attr("unwrap")(name, object));
   if (exchange_ != nullptr && framework.is(framework_)) return view_directly(object, name, use, is_q);
   return view_exported(framework, object, name, use);
@@ -170,8 +176,10 @@ dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, 
     PyErr_Clear();  // The slower way says what is wrong.
     return view_exported(framework_, object, name, use);
   }
-  if (tensor.device_type == HARKEN_EXTENSION_DEVICE || (use != Use::kNew && !is_all_in_its_view(object, tensor, use))) {
-    framework_.attr(HARKEN_NAME("check"))(name, object);
+  if (tensor.device_type == HARKEN_EXTENSION_DEVICE || !is_all_in_its_view(object, tensor)) {
+    framework_.attr("check")(name, object);
+  } else if (libtorch_of(object).requires_grad(object)) {
+    framework_.attr(HARKEN_NAME("refuse_gradient"))(name, object);
   }
   if (!is_q || tensor.device_type == HARKEN_CPU) return tensor;
   if (tensor.device_type == HARKEN_EXTENSION_DEVICE) {  // The exchange knows only PyTorch's own devices.

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -21,8 +23,8 @@ namespace harken::python {
 
 namespace nb = nanobind;
 
-// kNew is a result that harken has just allocated, and kRemainder the bytes that it keeps beside an `out`.
-enum class Use : uint8_t { kValues, kIndices, kResult, kNew, kRemainder };
+// kResult is written, and kRemainder is the bytes that are kept beside an `out`.
+enum class Use : uint8_t { kValues, kIndices, kResult, kRemainder };
 
 // Tensors stacked along the third axis from the end, as in qkv [..., 3, H, D].
 struct Stack {
@@ -61,7 +63,8 @@ class TensorReader {
   const dlpack::Exchange* exchange_ = nullptr;
   void* stream_ = nullptr;
   std::vector<nb::object> owners_;
-  std::vector<nb::handle> written_;
+  std::array<nb::handle, 4> written_;  // No call has more: dq, dk, dv and dsink.
+  size_t written_count_ = 0;
 };
 
 }  // namespace harken::python

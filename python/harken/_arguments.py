@@ -6,8 +6,8 @@ import operator
 import reprlib
 from typing import Any
 
-from harken._errors import InvalidArgument, Unsupported
-from harken._frameworks import NO_GRADIENT, framework_of
+from harken._errors import InvalidArgument
+from harken._frameworks import framework_of
 
 _INVARIANCES = {"batch": 0, "token": 1, "none": 2}  # harken_invariance
 _LARGEST_BOUND = 2**63 - 1
@@ -23,8 +23,7 @@ def _scalar(name: str, value: Any) -> Any:
         return value
     framework = framework_of(type(value))
     framework.refuse_tangent(name, value)
-    if framework.records(value):
-        raise Unsupported(f"{name} {NO_GRADIENT}")
+    framework.refuse_gradient(name, value)
     return value.item()
 
 

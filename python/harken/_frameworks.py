@@ -47,7 +47,6 @@ class Framework:
     exchange: object = None
     plain_type: type | None = None  # Its instances need no unwrapping.
     take_workspace: Callable[[int, int, int, int], Workspace | None] = staticmethod(_no_workspace)
-    mark_written: Callable[[tuple[Any, ...]], object] = len  # Only PyTorch counts writes.
     is_autocasting: Callable[[], bool] = bool
 
     def autocast(self, *tensors: Any) -> tuple[Any, ...]:
@@ -65,6 +64,9 @@ class Framework:
     def check(self, name: str, tensor: Any) -> None:
         """Refuses what a view of the tensor's memory would lose, and devices that DLPack cannot name."""
 
+    def refuse_gradient(self, name: str, tensor: Any) -> None:
+        """The call would lose it."""
+
     def refuse_tangent(self, name: str, tensor: Any) -> None:
         """Forward-mode differentiation would take the result for a constant."""
 
@@ -74,8 +76,11 @@ class Framework:
         if packages & _IMMUTABLE_PRODUCERS or _says_read_only(tensor):
             raise InvalidArgument(f"{name} is read-only; expected a tensor that can be written in place")
 
+    def mark_written(self, tensor: Any) -> None:
+        """Makes a backward pass that saved the tensor's earlier values fail."""
+
     def prepare_thread(self) -> bool:
-        """Before attention on the CPU. Returns whether this thread runs the handlers of signals."""
+        """Before a thread first attends on the CPU. Returns whether this thread runs the handlers of signals."""
         # PyTorch gives a thread its OpenMP setting only when the thread first asks.
         if get_num_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
             get_num_threads()
@@ -147,7 +152,6 @@ class PyTorch(Framework):
         # The public test needs q's device, which takes ten times as long to look up.
         self.is_autocasting = torch._C._is_any_autocast_enabled
         self._floats = torch.float32, torch.float16, torch.bfloat16
-        self.mark_written = torch._C._increment_version  # It passes over inference tensors.
         workspaces = Workspaces(self._empty_bytes, self.most_kept_bytes)
         self.take_workspace, self.give_back_workspace = workspaces.take, workspaces.give_back
 
@@ -186,8 +190,7 @@ class PyTorch(Framework):
     def check(self, name: str, tensor: Any) -> None:
         if tensor.device.type not in ("cpu", "cuda", "meta", GPU_NAME):
             raise Unsupported(f"{name} is on {tensor.device}, for which this build of harken has no provider")
-        if self.records(tensor):
-            raise Unsupported(f"{name} {NO_GRADIENT}")
+        self.refuse_gradient(name, tensor)
         if tensor.is_neg():
             raise InvalidArgument(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         if tensor._is_zerotensor():
@@ -204,10 +207,25 @@ class PyTorch(Framework):
     def check_mutable(self, name: str, tensor: Any) -> None:
         """PyTorch has no read-only tensors."""
 
+    def mark_written(self, tensor: Any) -> None:
+        self._torch.autograd.graph.increment_version(tensor)  # It passes over inference tensors.
+
+    def refuse_gradient(self, name: str, tensor: Any) -> None:
+        if self.records(tensor):
+            raise Unsupported(f"{name} {NO_GRADIENT}")
+
     def refuse_tangent(self, name: str, tensor: Any) -> None:
         forward_ad = self._torch.autograd.forward_ad
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise Unsupported(f"{name} has a tangent, but harken has no forward-mode derivatives")
+
+    def refuse_unseen(self, name: str, tensor: Any) -> None:
+        """A call whose q is another framework's does not become an operator."""
+        from harken._watched import must_see_calls  # It imports PyTorch.
+
+        self.refuse_tangent(name, tensor)
+        if must_see_calls():
+            raise InvalidArgument(f"{name} is being traced by PyTorch; expected all the call's tensors to be PyTorch's")
 
     def stream(self, q: Any) -> int:
         if q.device.type != GPU_NAME:
@@ -216,7 +234,7 @@ class PyTorch(Framework):
 
     def export(self, name: str, tensor: Any, stream: int) -> Export:
         self.check(name, tensor)
-        self.refuse_tangent(name, tensor)
+        self.refuse_unseen(name, tensor)
         if tensor.is_cuda and stream != self.stream(tensor):  # q is another framework's.
             return super().export(name, tensor.detach(), stream)
         try:

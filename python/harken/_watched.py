@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch._C import _are_functorch_transforms_active as is_transforming
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
-from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad, profiler
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -17,14 +16,13 @@ def is_watched(tensors: tuple[Any, ...]) -> bool:
         _len_torch_dispatch_stack()
         or is_transforming()
         or _is_tracing()
-        or _profiler_enabled()
-        or profiler._is_profiler_enabled  # By another thread, perhaps for all of them.
+        or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
         or (_is_torch_function_mode_enabled() and not _only_sets_the_default_device())
     ):
         return False
     # An operator takes only PyTorch's tensors. Better that a profile lacks a call than that the call fails.
-    if any(hasattr(x, "__dlpack__") and not isinstance(x, torch.Tensor) for x in tensors) and not _must_see():
+    if any(hasattr(x, "__dlpack__") and not isinstance(x, torch.Tensor) for x in tensors) and not must_see_calls():
         return False
     from harken.torch import _flops
 
@@ -37,7 +35,7 @@ def _only_sets_the_default_device() -> bool:
     return torch._C._len_torch_function_stack() == 1 and type(torch._C._get_function_stack_at(0)) is DeviceContext
 
 
-def _must_see() -> bool:
+def must_see_calls() -> bool:
     """Whether missing a call would make a result or a trace wrong."""
     is_tracer = any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
     is_pre_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)

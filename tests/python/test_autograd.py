@@ -150,8 +150,10 @@ def test_a_second_derivative_is_an_error(qkv, function, loss):
         torch.autograd.grad(first.square().sum() + qkv.sum(), qkv)
 
 
-def test_incoming_gradients_that_are_not_plain_memory(qkv):
-    out = harken.flash_attn_qkvpacked_func(qkv)
+@pytest.mark.parametrize("watcher", [nullcontext, torch.autograd.profiler.profile])
+def test_incoming_gradients_that_are_not_plain_memory(qkv, watcher):
+    with watcher():
+        out = harken.flash_attn_qkvpacked_func(qkv)
     assert not torch.autograd.grad(out.sgn().sum(), qkv, retain_graph=True)[0].any()
     dout = out.detach().relu()
     want = torch.autograd.grad(out, qkv, dout, retain_graph=True)[0]

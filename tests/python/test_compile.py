@@ -111,8 +111,12 @@ def test_dropout_has_a_new_mask_in_each_call_and_the_same_in_both_passes():
     check_dropout(compiled(flash_attn_func))
 
 
+def checkpointed(*qkv, **options):
+    return checkpoint(flash_attn_func, *qkv, use_reentrant=False, **options)
+
+
 def test_checkpointing_repeats_the_mask():
-    check_dropout(compiled(lambda *qkv, **options: checkpoint(flash_attn_func, *qkv, use_reentrant=False, **options)))
+    check_dropout(compiled(checkpointed))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -120,6 +124,7 @@ def test_checkpointing_repeats_the_mask():
 def test_a_memory_budget_keeps_the_mask(budget, backend):
     with torch._functorch.config.patch(activation_memory_budget=budget):
         check_dropout(compiled(flash_attn_func, backend))
+        check_dropout(compiled(checkpointed, backend))
 
 
 def test_a_0d_tensor_as_an_option_is_read_in_each_call(qkv):

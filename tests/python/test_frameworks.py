@@ -150,6 +150,15 @@ def test_any_tensor_whose_memory_lacks_its_values_is_refused(call, kind):
                 function(**keywords | {name: spoil(x)})
 
 
+def test_plain_tensors_are_checked_without_python(monkeypatch):
+    """Else a new PyTorch would make every call slow, and nothing would tell."""
+    for method in ("check", "mark_written"):
+        monkeypatch.setattr(framework_of(torch.Tensor), method, None)
+    x, out = torch.ones(1, 2, 1, 8), torch.zeros(1, 2, 1, 8)
+    assert torch.equal(self_attention(x, out=out), x)
+    assert out._version == 1
+
+
 def test_a_storage_freed_before_the_backward_pass_is_refused(tensor):
     k = torch.stack([tensor] * 2)
     out = flash_attn_func(tensor.requires_grad_(), k[1], k[1])

@@ -100,6 +100,8 @@ def test_other_frameworks_tensors_run_under_the_profiler_and_are_refused_by_a_tr
     assert_same_bits(found, effects(attend, {"q": x}))
     with pytest.raises(harken.InvalidArgument, match=r"^v is of type ndarray"):
         make_fx(lambda q: attend(q))(x)
+    with pytest.raises(harken.InvalidArgument, match=r"^k is being traced"):
+        make_fx(lambda k: attend(attend.keywords["v"], k=k))(x.detach())
 
 
 TRACERS = {

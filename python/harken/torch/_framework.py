@@ -23,8 +23,8 @@ class InOperator(PyTorch):
         """The dispatcher has dealt with autograd already."""
         return False
 
-    def refuse_tangent(self, name: str, tensor: Any) -> None:
-        """And with tangents."""
+    def refuse_unseen(self, name: str, tensor: Any) -> None:
+        """And with tangents and tracers."""
 
     def draw_seed(self, q: Any) -> Any:
         return super().draw_seed(q) if self.seed is None else self.seed

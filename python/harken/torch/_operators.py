@@ -82,7 +82,7 @@ def _differentiate_attention(ctx: Any, dout: Tensor | None, dlse: Tensor | None,
     if remainder is None and is_rounded(call.q):  # The call was made, or traced, as if it needed no gradient.
         with torch.no_grad():
             out, lse, _unwanted, remainder = attention(*call._replace(wants_s_dmask=False, wants_remainder=True))
-    dout = torch.zeros_like(out) if dout is None else dout
+    dout = torch.zeros_like(out) if dout is None else dout.to_dense() if dout.is_sparse else dout
     return dict(zip(_DIFFERENTIABLE, attention_backward(dout, dlse, out, lse, *call, remainder), strict=True))
 
 
