@@ -30,7 +30,7 @@ class Libtorch {
   // The others may be called only if this holds.
   bool is_usable() const { return usable_; }
 
-  bool requires_grad(nanobind::handle object) const { return requires_grad_(*tensor_of(object)); }
+  bool requires_grad(nanobind::handle object) const { return usable_ && requires_grad_(*tensor_of(object)); }
   bool is_neg(nanobind::handle object) const { return is_neg_(tensor_of(object)); }
 
   // Whether its storage holds so many elements from `first` on. FSDP, for one, frees that of a tensor that it keeps.

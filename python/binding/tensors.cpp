@@ -99,8 +99,7 @@ const Libtorch& libtorch_of(nb::handle tensor) {
 }
 
 // If so, Framework.check would find nothing to refuse in this PyTorch tensor.
-bool is_all_in_its_view(nb::handle object, const dlpack::Tensor& tensor) {
-  const Libtorch& libtorch = libtorch_of(object);
+bool is_all_in_its_view(const Libtorch& libtorch, nb::handle object, const dlpack::Tensor& tensor) {
   if (!libtorch.is_usable() || libtorch.is_neg(object)) return false;
   int64_t elements = 1;
   for (int32_t axis = 0; axis < tensor.rank; ++axis) {
@@ -176,9 +175,10 @@ dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, 
     PyErr_Clear();  // The slower way says what is wrong.
     return view_exported(framework_, object, name, use);
   }
-  if (tensor.device_type == HARKEN_EXTENSION_DEVICE || !is_all_in_its_view(object, tensor)) {
+  const Libtorch& libtorch = libtorch_of(object);
+  if (tensor.device_type == HARKEN_EXTENSION_DEVICE || !is_all_in_its_view(libtorch, object, tensor)) {
     framework_.attr("check")(name, object);
-  } else if (libtorch_of(object).requires_grad(object)) {
+  } else if (libtorch.requires_grad(object)) {
     framework_.attr(HARKEN_NAME("refuse_gradient"))(name, object);
   }
   if (!is_q || tensor.device_type == HARKEN_CPU) return tensor;

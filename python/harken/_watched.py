@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active as is_transforming
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad, profiler
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+is_transforming = torch._C._are_functorch_transforms_active
 
 
 def is_watched(tensors: tuple[Any, ...]) -> bool:

@@ -122,7 +122,7 @@ def test_checkpointing_repeats_the_mask():
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("budget", [0.0, 0.01])
 def test_a_memory_budget_keeps_the_mask(budget, backend):
-    with torch._functorch.config.patch(activation_memory_budget=budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget, enable_autograd_cache=False):
         check_dropout(compiled(flash_attn_func, backend))
         check_dropout(compiled(checkpointed, backend))
 

@@ -1,10 +1,14 @@
 """Every way to a backward pass gives it the bits that rounding `out` dropped."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 from means import HALVES, assert_accurate, gradients, inputs, shares_of_bound
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import attention
+from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from torch_calls import (
     assert_same_bits,
@@ -16,6 +20,7 @@ import harken
 from harken import _native, flash_attn_func
 from harken._backward import Attention, Results
 from harken._forward import Options
+from harken.bench import backward
 from harken.torch import _sdpa
 
 HAS_GPU = any(provider.available for provider in harken.providers() if provider.name in ("hopper", "ampere"))
@@ -109,6 +114,15 @@ def test_only_a_16_bit_call_with_gradients_keeps_one_and_it_runs_once(route, rem
     assert remainders == [True, False, False]
 
 
+def test_the_benchmark_times_the_backward_pass_that_autograd_runs(remainders):
+    q, k, v, dout = inputs(torch.bfloat16)
+    with torch.no_grad():
+        call = backward.of(lambda x: partial(flash_attn_func, x.q, x.k, x.v), SimpleNamespace(q=q, k=k, v=v, dout=dout))
+        found = call()
+    assert remainders == [True]
+    assert max(shares_of_bound(found, q, k, v, dout)) <= 1
+
+
 @pytest.fixture
 def flash(device):
     """aten's forward operator, with harken's kernels behind both passes."""
@@ -132,6 +146,19 @@ def test_atens_operators_carry_it(flash, compiled, dtype, device, remainders):
         with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
             heads_first = [x.transpose(1, 2) for x in (q, k, v)]
             return torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+
+    assert_accurate(torch.compile(attend, fullgraph=True) if compiled else attend, dtype, device)
+    assert remainders == [True]
+
+
+@pytest.mark.usefixtures("flash")
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_varlen_attn_carries_it(compiled, dtype, device, remainders):
+    starts = [torch.tensor([0, length], dtype=torch.int32, device=device) for length in (128, 2048)]
+
+    def attend(q, k, v):
+        return varlen_attn(q[0], k[0], v[0], *starts, 128, 2048)[None]
 
     assert_accurate(torch.compile(attend, fullgraph=True) if compiled else attend, dtype, device)
     assert remainders == [True]

@@ -4,6 +4,7 @@ To meet a small activation_memory_budget it repeats anything, random operators i
 """
 
 import functools
+import importlib
 from typing import Any
 
 import torch
@@ -16,8 +17,7 @@ _SEED = AttentionCall._fields.index("seed")
 @functools.cache
 def keep_seeds_for_backward() -> None:
     """A graph without harken's dropout is partitioned as before."""
-    from torch._functorch import partitioners
-
+    partitioners: Any = importlib.import_module("torch._functorch.partitioners")
     original = partitioners.choose_saved_values_set
 
     @functools.wraps(original)
@@ -25,10 +25,6 @@ def keep_seeds_for_backward() -> None:
         saved = original(graph, node_info, *arguments, **options)
         calls = (node for node in graph.nodes if node.target is torch.ops.harken.attention.default)
         seeds = dict.fromkeys(node.args[_SEED] for node in calls if node.args[_SEED] is not None)
-        # A checkpoint's seed is drawn again from the state that the first draw had.
-        lost = [
-            x for x in seeds if node_info.is_required_fw(x) and x not in saved and not partitioners.must_recompute(x)
-        ]
-        return [*saved, *lost]
+        return [*saved, *(seed for seed in seeds if node_info.is_required_fw(seed) and seed not in saved)]
 
     partitioners.choose_saved_values_set = choose_saved_values_set

@@ -64,10 +64,10 @@ def forward(
     )  # fmt: skip
     options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
     attention = Attention(options, None, False, framework_of)
-    carrier = Carrier.empty(out) if may_train and is_rounded(query) and attention.has_backward(tensors) else None
+    carrier = Carrier(out) if may_train and is_rounded(query) and attention.has_backward(tensors) else None
     _, lse, _, seed = attention.forward(tensors, None if carrier is None else carrier.remainder)
     rng_state = query.new_empty(2, dtype=torch.uint64) if seed is None else seed.view(torch.uint64)
-    unused = query.new_empty((), dtype=torch.uint64) if carrier is None else carrier.seal(out, lse)
+    lse, unused = (lse, query.new_empty((), dtype=torch.uint64)) if carrier is None else carrier.seal(out, lse)
     return out, lse, rng_state, unused, query.new_empty(0)
 
 
@@ -122,9 +122,8 @@ def backward(
     tensors = (query, key, value, None, None, None, None, None, cum_seq_q, cum_seq_k, None, max_q, max_k)
     remainder = None
     if is_rounded(query):
-        carrier = Carrier.behind(unused, out)
-        if carrier is None:
-            carrier = Carrier.empty(out)
+        carrier = Carrier(out, logsumexp, unused)
+        if not carrier.is_filled:
             carrier.seal(*attention.forward(tensors, carrier.remainder)[:2])
         remainder = carrier.remainder_for(out, logsumexp)
     dq, dk, dv = map(torch.empty_like, (query, key, value))

@@ -1,10 +1,10 @@
-"""Carries out's remainder between aten's two flash operators, in the storage behind their 0-d `unused` tensor.
+"""Carries out's remainder between aten's two flash operators, in the storage behind one of the forward one's results.
+
+A dense call's is behind the 0-d `unused`. A packed call's is behind lse, since varlen_attn drops `unused`.
 
 The backward operator may be handed an out and lse that were merged over further keys, or another block's `unused`. So
 each row travels with a signature, its lse and its first elements, and gets its remainder only if they still match.
 """
-
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,48 +13,46 @@ _SIGNED_COLUMNS = 8
 _ALIGNMENT = 16
 
 
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 def _signature_parts(out: Tensor, lse: Tensor) -> list[Tensor]:
     return [lse.mT.unsqueeze(-1).view(torch.int16), out[..., :_SIGNED_COLUMNS].view(torch.int16)]
 
 
-def _layout(out: Tensor) -> tuple[int, tuple[int, ...], int]:
-    """Where the signatures start, their shape, and all the bytes. `unused` comes first, and then the remainder."""
-    start = _ALIGNMENT + -(-out.numel() // _ALIGNMENT) * _ALIGNMENT
-    shape = torch.Size((*out.shape[:-1], 2 + min(out.shape[-1], _SIGNED_COLUMNS)))
-    return start, shape, start + 2 * shape.numel()
-
-
-@dataclass(frozen=True)
 class Carrier:
-    memory: Tensor
-    remainder: Tensor
-    signatures: Tensor
+    """One storage: the result that carries it, then the remainder, then the signatures."""
 
-    @staticmethod
-    def _of(memory: Tensor, out: Tensor) -> "Carrier":
-        start, shape, _ = _layout(out)
-        remainder = memory[_ALIGNMENT : _ALIGNMENT + out.numel()].view(out.shape)
-        return Carrier(memory, remainder, memory[start:].view(torch.int16).view(shape))
+    def __init__(self, out: Tensor, lse: Tensor | None = None, unused: Tensor | None = None) -> None:
+        """Without the last two, or if they are copies or another shape's, it is new and `is_filled` is false."""
+        self._is_packed = out.ndim == 3
+        rows = out.shape[:-1]
+        shape = torch.Size((*rows, 2 + min(out.shape[-1], _SIGNED_COLUMNS)))
+        remainder_start = _aligned(4 * rows.numel() if self._is_packed else 8)
+        signatures_start = remainder_start + _aligned(out.numel())
+        size = signatures_start + 2 * shape.numel()
 
-    @staticmethod
-    def empty(out: Tensor) -> "Carrier":
-        return Carrier._of(out.new_empty(_layout(out)[2], dtype=torch.uint8), out)
+        given = lse if self._is_packed else unused
+        self.is_filled = given is not None and given.device == out.device and given.untyped_storage().nbytes() == size
+        self._memory = out.new_empty(0 if self.is_filled else size, dtype=torch.uint8)
+        if given is not None and self.is_filled:
+            self._memory.set_(given.untyped_storage())
+        self.remainder = self._memory[remainder_start : remainder_start + out.numel()].view(out.shape)
+        self._signatures = self._memory[signatures_start:].view(torch.int16).view(shape)
 
-    @staticmethod
-    def behind(unused: Tensor | None, out: Tensor) -> "Carrier | None":
-        """None if `unused` is a copy, or comes from a call that kept no remainder or had another shape."""
-        if unused is None or unused.device != out.device or unused.untyped_storage().nbytes() != _layout(out)[2]:
-            return None
-        return Carrier._of(out.new_empty(0, dtype=torch.uint8).set_(unused.untyped_storage()), out)
+    def seal(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        """Signs the remainder that was written with these, and returns the operator's lse and `unused`."""
+        torch.cat(_signature_parts(out, lse), -1, out=self._signatures)
+        unused = out.new_empty((), dtype=torch.uint64)
+        return (self._in_front(lse).copy_(lse), unused) if self._is_packed else (lse, self._in_front(unused))
 
-    def seal(self, out: Tensor, lse: Tensor) -> Tensor:
-        """Signs the remainder that was written with these, and returns `unused`."""
-        torch.cat(_signature_parts(out, lse), -1, out=self.signatures)
-        return out.new_empty(0, dtype=torch.uint64).set_(self.memory.untyped_storage(), 0, ())
+    def _in_front(self, like: Tensor) -> Tensor:
+        return like.new_empty(0).set_(self._memory.untyped_storage(), 0, like.shape, like.stride())
 
     def remainder_for(self, out: Tensor, lse: Tensor) -> Tensor:
         """Chooses on the device, since the host must not wait."""
-        is_own = (torch.cat(_signature_parts(out, lse), -1) == self.signatures).all(-1, keepdim=True)
+        is_own = (torch.cat(_signature_parts(out, lse), -1) == self._signatures).all(-1, keepdim=True)
         # A remainder's top bit repeats its element's last one. With no other bit set, it leaves the element as it is.
         low_bytes = out.unsqueeze(-1).view(torch.uint8)[..., 0]
         return torch.where(is_own, self.remainder, low_bytes * 128)

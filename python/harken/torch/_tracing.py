@@ -71,7 +71,7 @@ def attend(tensors: tuple[Any, ...], options: Options, provider: str | None, det
         lse, s_dmask = _write(_operators.attention_into, out, *call)
     else:
         # torch.jit.trace checks its graph against one traced without gradients.
-        wants_remainder = needs_gradient and not torch.jit.is_tracing()
+        wants_remainder = needs_gradient and (torch.compiler.is_dynamo_compiling() or not torch._C._is_tracing())
         (result, lse, s_dmask, _), _ = forward_pass(tensors, options, provider, deterministic, wants_remainder)
         out = result if out is None else _copy(result, out, names, inputs)
     return out, lse, s_dmask if options.wants_s_dmask and options.dropout_p else None
