@@ -21,7 +21,7 @@ def flash_attn():
         for name in _loaded():
             patch.delitem(sys.modules, name)
         patch.syspath_prepend(SOURCE)
-        for name in ("bert_padding", "layers.rotary"):
+        for name in ("bert_padding", "layers.rotary", "ops.triton.rotary"):
             importlib.import_module(f"flash_attn.{name}")
         yield sys.modules["flash_attn"]
         for name in _loaded():

@@ -112,6 +112,14 @@ def test_the_forward_pass_reads_pages(passes, device):
     assert_near([out], expected(q, keys, values, dout, [0, 5], [0, 13], causal=True)[:1])
 
 
+def test_num_splits_comes_last_and_changes_nothing(passes, device):
+    q, k, v, dout = inputs((5,), (40,), device)
+    call = q, k, v, *integers(device, [0, 5], [0, 40]), 5, 40, *PLAIN.values()
+    by_name = passes._flash_attn_varlen_forward(*call, num_splits=1)[0]
+    assert_near([by_name], expected(q, k, v, dout, [0, 5], [0, 40])[:1])
+    assert torch.equal(passes._flash_attn_varlen_forward(*call, False, None, None, None, False, 4)[0], by_name)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -137,6 +145,7 @@ def test_a_wrong_backward_call_is_refused_before_it_writes(passes, change, messa
         ({"leftpad_k": torch.tensor([1, 1])}, r"leftpad_k has shape \[2\]; expected \[1\]"),
         ({"leftpad_k": torch.tensor([1]), "block_table": torch.tensor([[0]])}, "leftpad_k is for packed keys"),
         ({"cu_seqlens_q": None}, "cu_seqlens_q is None"),
+        ({"num_splits": "many"}, "num_splits is"),
     ],
 )
 def test_wrong_lengths_are_refused(passes, change, message):

@@ -1,5 +1,7 @@
 """layers.rotary, against multiplication of complex numbers and against the cache call's own rotation."""
 
+import inspect
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -100,6 +102,91 @@ def test_the_module_s_tables_grow_and_survive_half_precision_and_inference_mode(
     angles = torch.arange(30.0)[:, None] * 500 ** -(torch.arange(4) / 4)
     assert_close(out[:, :, 1], turned(leaf[:, :, 1], angles.cos(), angles.sin(), slice(None)))
     assert_close(torch.autograd.grad(out.square().sum(), leaf)[0], 2 * leaf)  # Turning keeps lengths.
+
+
+def emptied(module):
+    return module.to_empty(device="cpu")
+
+
+def loaded(module):
+    """As transformers fills the buffers that a checkpoint lacks."""
+    for name, buffer in list(module.named_buffers()):
+        setattr(module, name, torch.full_like(buffer, torch.nan, device="cpu"))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("home", "move"),
+    [
+        ("meta", emptied),
+        ("meta", loaded),
+        ("meta", lambda module: module),  # As `load_state_dict(assign=True)` leaves it.
+        ("meta", lambda module: emptied(module.bfloat16()).float()),
+        ("cpu", emptied),
+        ("cpu", lambda module: emptied(module.to("meta"))),
+        ("cpu", lambda module: module.bfloat16().float()),
+    ],
+)
+def test_the_module_s_frequencies_survive_the_meta_device_and_casts(rotary, home, move):
+    qkv = torch.randn(1, 300, 3, 1, 16)
+    want = rotary.RotaryEmbedding(16, scale_base=512)(qkv.clone())
+    with torch.device(home):
+        model = torch.nn.Sequential(rotary.RotaryEmbedding(16, scale_base=512))
+        model(torch.ones_like(qkv, device=home)[:, :2])
+    torch.use_deterministic_algorithms(True)  # Uninitialised memory is then NaN.
+    try:
+        module = move(model[0])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(module(qkv), want)
+
+
+def test_a_caller_s_own_frequencies_are_kept(rotary):
+    module = emptied(rotary.RotaryEmbedding(8, device="meta"))
+    qkv, rates = torch.randn(1, 30, 3, 1, 8), module._compute_inv_freq() / 3
+    module(qkv.clone())
+    module.inv_freq, module._seq_len_cached = rates, 0
+    angles = torch.arange(30.0)[:, None] * rates
+    want = turned(qkv[:, :, 1], angles.cos(), angles.sin(), slice(None))
+    assert_close(module.half()(qkv)[:, :, 1], want)
+
+
+@BOTH_LAYOUTS
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("conjugate", [False, True])
+def test_the_kernel_s_function(flash_attn, device, conjugate, inplace, interleaved):
+    apply_rotary = flash_attn.ops.triton.rotary.apply_rotary
+    names = "x cos sin seqlen_offsets cu_seqlens max_seqlen interleaved inplace conjugate"
+    assert " ".join(inspect.signature(apply_rotary).parameters) == names
+    (cos, sin), starts = tables(device), torch.tensor([0, 2, 5], device=device)
+    for shape, lengths, positions in (
+        ((2, 5, 3, 16), (3, None, None), slice(3, 8)),
+        ((5, 3, 16), (torch.tensor([4, 9], device=device), starts, 3), [4, 5, 9, 10, 11]),
+    ):
+        x = torch.randn(shape, device=device)
+        want = turned(x, cos, -sin if conjugate else sin, positions, interleaved)
+        out = apply_rotary(x, cos, sin, *lengths, interleaved, inplace, conjugate)
+        assert_close(out, want)
+        assert (out is x) == inplace
+
+
+def test_a_caller_s_own_autograd_turns_a_piece_of_a_split_in_place(flash_attn, device):
+    apply_rotary, (cos, sin) = flash_attn.ops.triton.rotary.apply_rotary, tables(device)
+
+    class Turn(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return apply_rotary(x, cos, sin, inplace=True)
+
+        @staticmethod
+        def backward(_, incoming):
+            return apply_rotary(incoming, cos, sin, conjugate=True)
+
+    leaf = torch.randn(2, 5, 4, 16, device=device, requires_grad=True)
+    q, v = leaf.clone().split(2, 2)
+    out, incoming = torch.cat([Turn.apply(q), v], 2), torch.randn_like(leaf)
+    want = torch.cat([turned(leaf[:, :, :2], cos, sin, slice(5)), leaf[:, :, 2:]], 2)
+    assert_close([out, *torch.autograd.grad(out, leaf, incoming)], [want, *torch.autograd.grad(want, leaf, incoming)])
 
 
 def test_xpos_makes_a_score_decay_with_distance_alone(rotary):

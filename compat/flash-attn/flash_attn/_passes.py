@@ -57,10 +57,12 @@ def _flash_attn_varlen_forward(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
+    num_splits: int = 0,
 ) -> Outputs:
     """As `_flash_attn_forward`. `leftpad_k` [B] hides each sequence's first keys, which `seqused_k` still counts."""
     options = _options(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, return_softmax)
     _check_varlen(cu_seqlens_q, max_seqlen_q, max_seqlen_k, zero_tensors)
+    _arguments.hint("num_splits", num_splits)
     if options.wants_s_dmask and options.dropout_p:
         max_seqlen_q = _arguments.true_maximum("max_seqlen_q", max_seqlen_q)
         max_seqlen_k = _arguments.true_maximum("max_seqlen_k", max_seqlen_k)

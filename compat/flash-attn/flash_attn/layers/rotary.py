@@ -1,12 +1,17 @@
 """Rotary position embeddings, in plain PyTorch on any device."""
 
+from collections.abc import Callable
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flash_attn._checks import require_integers, require_shape
 from harken import InvalidArgument, _arguments
+
+Device = torch.device | str | None
+_BUFFERS = "inv_freq", "scale"
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -151,7 +156,8 @@ def apply_rotary_emb_kv_(
 class RotaryEmbedding(torch.nn.Module):
     """Keeps tables for the first `dim` columns, and turns q and k by them. `scale_base` adds xPos's decay.
 
-    Callers hand `_cos_cached` and `_sin_cached` to `flash_attn_with_kvcache`, so those keep flash-attn's names.
+    Callers hand `_cos_cached` and `_sin_cached` to `flash_attn_with_kvcache`, and subclasses build them in their own
+    way, so the private names are flash-attn's. `inv_freq` and `scale` stay float32, and no checkpoint holds them.
     Callers of older versions pass `pos_idx_in_fp32`. Positions are float32 whatever it says.
     """
 
@@ -164,7 +170,7 @@ class RotaryEmbedding(torch.nn.Module):
         base: float = 10000.0,
         interleaved: bool = False,
         scale_base: float | None = None,
-        device: torch.device | str | None = None,
+        device: Device = None,
         *,
         pos_idx_in_fp32: bool = True,
     ) -> None:
@@ -172,34 +178,61 @@ class RotaryEmbedding(torch.nn.Module):
         if dim < 2 or dim % 2:
             raise InvalidArgument(f"dim is {dim}; expected a positive even number")
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
-        self.register_buffer("inv_freq", self.base ** -self._fractions(device), persistent=False)
+        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         self.register_buffer("scale", None if scale_base is None else self._decays(device), persistent=False)
         self.pos_idx_in_fp32 = pos_idx_in_fp32
-        self._cos_cached = self._sin_cached = self._cos_k_cached = self._sin_k_cached = torch.empty(0, dim // 2)
+        self._seq_len_cached = 0
+        self._cos_cached: Any = None
+        self._sin_cached: Any = None
+        self._cos_k_cached: Any = None
+        self._sin_k_cached: Any = None
 
-    def _fractions(self, device: torch.device | str | None) -> Tensor:
+    def _fractions(self, device: Device) -> Tensor:
         return torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
 
-    def _decays(self, device: torch.device | str | None) -> Tensor:
+    def _compute_inv_freq(self, device: Device = None) -> Tensor:
+        return self.base ** -self._fractions(device)
+
+    def _decays(self, device: Device) -> Tensor:
         return (self._fractions(device) + 0.4) / 1.4
 
-    def _update_cos_sin_cache(
-        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
-    ) -> None:
+    def _exact(self, name: str, buffer: Tensor, device: Device) -> Tensor:
+        """The buffer on that device, or its formula if it has no values or was rounded too coarsely for late tokens."""
+        if buffer.dtype in (torch.float32, torch.float64) and not buffer.is_meta:
+            return buffer.to(device, torch.float32)
+        return self._compute_inv_freq(device) if name == "inv_freq" else self._decays(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryEmbedding":
+        """`to_empty` and `half` come through here, and would lose values that loading a checkpoint cannot restore."""
+        before = {name: self._buffers.get(name) for name in _BUFFERS}
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, buffer in before.items():
+            if buffer is not None:
+                self._buffers[name] = self._exact(name, buffer, getattr(self, name).device)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Loaders, such as transformers', replace a buffer on the meta device by uninitialised memory."""
+        old = self._buffers.get(name) if name in _BUFFERS else None
+        if old is not None and old.is_meta and isinstance(value, Tensor):
+            value = self._exact(name, old, value.device)
+        super().__setattr__(name, value)
+
+    def _update_cos_sin_cache(self, seqlen: int, device: Device = None, dtype: torch.dtype | None = None) -> None:
         old = self._cos_cached
-        if len(old) >= seqlen and (old.device, old.dtype) == (device, dtype):
+        if old is not None and self._seq_len_cached >= seqlen and (old.device, old.dtype) == (device, dtype):
             return
+        self._seq_len_cached = seqlen
         with torch.inference_mode(False):  # Training may follow, and cannot save an inference tensor.
             positions = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None]
-            fractions = self._fractions(device)
-            # `module.half()` rounds the buffer too coarsely for late positions.
-            rates = self.inv_freq.to(device) if self.inv_freq.dtype == torch.float32 else self.base**-fractions
-            cos, sin = (positions * rates).cos(), (positions * rates).sin()
-            decay: Tensor | float = 1.0
-            if self.scale_base is not None:
-                decay = self._decays(device) ** ((positions - seqlen // 2) / self.scale_base)
-            tables = (table.to(dtype=dtype) for table in (cos * decay, sin * decay, cos / decay, sin / decay))
-            self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = tables
+            angles = positions * self._exact("inv_freq", self.inv_freq, positions.device)
+            cos, sin = angles.cos(), angles.sin()
+            if self.scale is not None and self.scale_base is not None:
+                steps = (positions - seqlen // 2) / self.scale_base
+                decay = self._exact("scale", self.scale, positions.device) ** steps
+                self._cos_k_cached, self._sin_k_cached = (cos / decay).to(dtype=dtype), (sin / decay).to(dtype=dtype)
+                cos, sin = cos * decay, sin * decay
+            self._cos_cached, self._sin_cached = cos.to(dtype=dtype), sin.to(dtype=dtype)
 
     def forward(
         self,
@@ -215,10 +248,11 @@ class RotaryEmbedding(torch.nn.Module):
         """
         if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
             max_seqlen = qkv.shape[1] + seqlen_offset
-        if max_seqlen is None and not len(self._cos_cached):
+        if max_seqlen is None and not self._seq_len_cached:
             raise InvalidArgument("max_seqlen is None; expected the tables' length, since seqlen_offset is a tensor")
-        self._update_cos_sin_cache(max_seqlen or len(self._cos_cached), qkv.device, qkv.dtype)
-        for_q, for_k = (self._cos_cached, self._sin_cached), (self._cos_k_cached, self._sin_k_cached)
+        self._update_cos_sin_cache(max_seqlen or self._seq_len_cached, qkv.device, qkv.dtype)
+        for_q = self._cos_cached, self._sin_cached
+        for_k = for_q if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
         if kv is None:
             return apply_rotary_emb_qkv_(qkv, *for_q, *for_k, self.interleaved, seqlen_offset, num_heads_q)
         q = apply_rotary_emb(qkv, *for_q, self.interleaved, True, seqlen_offset)

@@ -1,0 +1,1 @@
+"""Named as in flash-attn. Nothing here needs Triton."""
