@@ -17,6 +17,7 @@ COMMON |= {"eos_token_id": None, "hidden_size": 64, "num_hidden_layers": 2, "num
 ENCODER = {"intermediate_size": 64, "max_position_embeddings": 256}
 DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 32}
 SLIDING = DECODER | {"sliding_window": WINDOW}
+M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": DECODER,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
@@ -32,6 +33,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "bert": ENCODER,
     "modernbert": ENCODER | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "init_std": 0.15, "forced_eos_token_id": None},
+    "roberta": ENCODER | {"pad_token_id": 1},
+    "persimmon": ENCODER,  # Its layers keep position_ids from the attention function.
+    "qwen2_vl_text": ENCODER | {"num_key_value_heads": 2, "rope_parameters": M_ROPE},
     "bloom": {},
     "t5": {"d_ff": 64},
 }
@@ -45,7 +49,9 @@ class Target(NamedTuple):
 
 @cache
 def _seeded(name: str) -> Any:
-    factory = AutoModel if name in ("bert", "modernbert", "bart", "t5") else AutoModelForCausalLM
+    factory = (
+        AutoModel if name in ("bert", "modernbert", "roberta", "qwen2_vl_text", "bart", "t5") else AutoModelForCausalLM
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         config = AutoConfig.for_model(name, **COMMON | CONFIGS[name])

@@ -70,9 +70,9 @@ def test_a_long_mask_is_read_in_pieces(monkeypatch: pytest.MonkeyPatch) -> None:
 @pytest.mark.parametrize(
     ("options", "left", "right"),
     [
-        ({}, 9, 0),
-        ({"is_causal": False}, 9, 9),
-        ({"sliding_window": 3}, 2, 0),
+        ({}, 9, 9),
+        ({"is_causal": True}, 9, 0),
+        ({"sliding_window": 3, "is_causal": True}, 2, 0),
         ({"sliding_window": 3, "is_causal": False}, 2, 2),
         ({"sliding_window": (3, 1), "is_causal": False}, 3, 1),
     ],
@@ -158,7 +158,18 @@ def test_a_model_with_its_own_attention_is_refused() -> None:
         tiny("bloom")(random_tokens(1, 8))
 
 
-@pytest.mark.parametrize("use", [lambda mask: mask.size(), lambda mask: mask.dtype, lambda mask: mask[:, 0]])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mask: mask.size(),
+        lambda mask: mask.dtype,
+        lambda mask: mask[:, 0],
+        lambda mask: 1.0 - mask,
+        lambda mask: ~mask,
+        lambda mask: mask == 0,
+        lambda mask: mask < 0,
+    ],
+)
 def test_a_mask_used_as_a_tensor_names_the_cause(use: Any) -> None:
     mask = create_causal_mask(tiny("llama").config, torch.zeros(1, 6, 64), None, None)
     with pytest.raises(harken.Unsupported, match="outside transformers' attention interface"):

@@ -138,7 +138,7 @@ def test_a_compiled_static_cache_outgrows_its_window() -> None:
 def test_packed_sequences_and_their_gradients(target: Target, name: str, marks: str) -> None:
     tokens = random_tokens(1, sum(LENGTHS), device=target.device)
     options: dict[str, Any] = {"position_ids": torch.cat([torch.arange(n) for n in LENGTHS])[None].to(target.device)}
-    options["use_cache"] = marks == "offsets"  # With a cache, transformers does not look for packing in the positions.
+    options["use_cache"] = marks == "offsets"  # Without a cache, transformers' own mask keeps the samples apart.
     if marks != "positions":
         starts = torch.tensor([0, *accumulate(LENGTHS)], dtype=torch.int32, device=target.device)
         options |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 19, "max_length_k": 19}

@@ -37,7 +37,7 @@ class Packing(NamedTuple):
     longest_k: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """What a model hands from layer to layer in place of a mask tensor."""
 
@@ -46,6 +46,8 @@ class Layout:
     packing: Packing | None = None  # None if every row is one whole sequence.
     spans: tuple[Tensor, Tensor] | None = None  # Each row's first key and end, if the row is one unbroken sequence.
     unread: Tensor | None = None  # The padding mask, if it was packed without a look at whether it hides anything.
+    # If the mask was made with no positions in sight: from a layer's, the layout of their samples, if they mark any.
+    split: Callable[[object], "Layout | None"] | None = None
 
     ndim: ClassVar[int] = 4  # By this transformers tells a finished mask from a padding mask.
 
@@ -58,6 +60,18 @@ class Layout:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NoAttribute(f"this model reads .{name} of {_OUTSIDE}")
+
+    def _compute(self, *_: object) -> NoReturn:
+        raise Unsupported(f"this model computes with {_OUTSIDE}")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __setitem__ = _compute
+    __and__ = __rand__ = __or__ = __ror__ = __invert__ = __lt__ = __le__ = __gt__ = __ge__ = _compute
+
+    def __eq__(self, other: object) -> bool:
+        """A plain False for `mask == 0` would hide nothing, without a word."""
+        return self._compute() if isinstance(other, int | float) else self is other
+
+    __hash__ = object.__hash__
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
@@ -76,14 +90,13 @@ class _Sight(NamedTuple):
 def describe(size: Shape, read: Callable[[int, int], Tensor], real_queries: Tensor | None = None) -> Layout:
     """`read(start, stop)` is the mask of those queries, [B, stop - start, Sk].
 
-    The layout shows each query exactly the keys that the mask does. Failing that, it does so for `real_queries`,
-    [B, Sq], and shows the others none.
+    The layout shows each query exactly the keys that the mask does, but none to those outside `real_queries`, [B, Sq].
     """
-    sight = _survey(size, read)
-    live = sight.number > 0
-    fit = _fit(size, sight, live)
-    if not isinstance(fit, Layout) and real_queries is not None:
-        fit = _fit(size, sight, live & real_queries)
+    if real_queries is None:
+        sight = _survey(size, read)
+    else:
+        sight = _survey(size, lambda start, stop: read(start, stop) & real_queries[:, start:stop, None])
+    fit = _fit(size, sight, sight.number > 0)
     if isinstance(fit, Layout):
         return fit
     row, query = divmod(fit, size[1])
@@ -137,7 +150,7 @@ def _fit(size: Shape, sight: _Sight, live: Tensor) -> Layout | int:
     facts = [
         fits.all(),
         left.where((low != start).any(), -1),
-        right.where((high != end).any(), -1),
+        right.where((high != end).any() | (right == 0), -1),  # A decode step is causal, as token invariance needs.
         starts_q.diff().max(),
         lengths_k.max(),
         (ends - first_keys == lengths_k).all(),

@@ -1,8 +1,9 @@
 """Turns each form of mask that transformers has into a Layout."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from transformers.masking_utils import (
     prepare_padding_mask,
     sdpa_mask,
 )
+from transformers.utils.import_utils import is_tracing
 
 from harken import InvalidArgument, Unsupported
-from harken.integrations._layout import Layout, Packing, Shape, describe
+from harken.integrations import _calls, _samples, _windows
+from harken.integrations._layout import Layout, Shape, describe
 
 # An additive mask hides a key with its type's least value, or with anything as low as this.
 HIDDEN = -1e9
@@ -24,7 +27,29 @@ _Function = TypeVar("_Function")
 _never_traced: Callable[[_Function], _Function] = torch.compiler.disable
 
 
+class _Mask(NamedTuple):
+    """What transformers says of a mask, short of its values."""
+
+    size: Shape
+    q_offset: int | Tensor
+    kv_offset: int
+    function: Callable[..., Any]
+    padding: Tensor | None  # [B, kv_offset + Sk] or wider.
+    described: int  # How many tokens of the queries' sequence `padding` describes: none in cross attention.
+    chunk: int | None  # The size of chunked attention's chunks.
+    anchored_window: int | None  # A causal sliding window, under token invariance.
+    use_vmap: bool
+    device: torch.device | str
+
+    def real_queries(self, offset: int) -> Tensor | None:
+        if self.padding is None or self.described < offset + self.size[1]:
+            return None
+        return self.padding[:, offset : offset + self.size[1]].bool().expand(self.size[:2])
+
+
 def from_function(
+    invariance: str,
+    /,
     batch_size: int,
     q_length: int,
     kv_length: int,
@@ -32,72 +57,109 @@ def from_function(
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
     attention_mask: Tensor | Layout | None = None,
+    *,
+    config: Any = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,  # True only if the model has laid nothing over the pattern.
+    allow_is_bidirectional_skip: bool | None = None,  # Given only for masks that are not causal.
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
-    **_: object,  # Types and shortcuts for mask tensors. None changes which keys a query sees.
+    **_: object,  # Types for mask tensors. None changes which keys a query sees.
 ) -> Layout:
     """transformers' mask interface, called once in a forward pass for each kind of layer."""
     if isinstance(attention_mask, Layout):  # With a static cache, `generate` makes it ahead of the forward pass.
         return attention_mask
     if attention_mask is not None and attention_mask.ndim != 2:
         raise InvalidArgument(f"attention_mask has shape {list(attention_mask.shape)}; expected 2 or 4 dimensions")
-    size = batch_size, q_length, kv_length
-    padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-
-    # A static cache gives its length as a tensor.
-    aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    causal = mask_function is causal_mask_function and aligned
-    if causal or mask_function is bidirectional_mask_function:
-        whole_prompt = q_length > 1 and (q_length == kv_length or not causal)  # Else packing would copy a cache.
-        if torch.compiler.is_compiling() and whole_prompt and padding is not None and len(padding) == batch_size:
-            return _pack_unread(size, causal, padding[:, kv_offset : kv_offset + kv_length].bool())
-        if padding is None or padding.all():
-            return Layout(size, (-1, 0 if causal else -1))
-    return _evaluate(size, q_offset, kv_offset, mask_function, padding, use_vmap, device)
-
-
-def _pack_unread(size: Shape, causal: bool, real: Tensor) -> Layout:
-    """No shape depends on a value, so a graph can hold this: padding is sorted to the end, outside every sequence."""
-    batch, queries, keys = size
-    order = (~real).flatten().to(torch.uint8).argsort(stable=True)
-    starts = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
-    if causal:
-        return Layout(size, (-1, 0), Packing(order, order, starts, starts, None, queries, keys), unread=real)
-    rows = torch.arange(batch + 1, device=real.device) * queries
-    return Layout(size, (-1, -1), Packing(None, order, rows, starts, None, queries, keys), unread=real)
+    causal = allow_is_bidirectional_skip is None and mask_function is not bidirectional_mask_function
+    if causal and q_length > 1 and isinstance(q_offset, Tensor):  # A static cache's length, which it adds to in place.
+        q_offset = _read(q_offset)
+    own_keys = causal or q_length == kv_length
+    chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    mask = _Mask(
+        (batch_size, q_length, kv_length),
+        q_offset,
+        kv_offset,
+        mask_function,
+        prepare_padding_mask(attention_mask, kv_length, kv_offset),
+        attention_mask.shape[1] if own_keys and attention_mask is not None else 0,
+        local_size if chunked and allow_is_causal_skip else None,
+        local_size if invariance == "token" and causal and not chunked else None,
+        use_vmap,
+        device,
+    )
+    if q_length == 1 or not own_keys:
+        return _lay_out(mask, None)
+    call = _calls.running(config)
+    if call is None:
+        return replace(_lay_out(mask, None), split=partial(_split, mask))
+    return _split(mask, None if call.crosses and not causal else call.positions) or _lay_out(mask, None)
 
 
 @_never_traced
-def _evaluate(
-    size: Shape,
-    q_offset: int | Tensor,
-    kv_offset: int,
-    mask_function: Callable[..., Any],
-    padding: Tensor | None,
-    use_vmap: bool,
-    device: torch.device | str,
-) -> Layout:
+def _read(length: Tensor) -> int:
+    return int(length)
+
+
+def _split(mask: _Mask, positions: object) -> Layout | None:
+    """The layout of the samples that the positions mark, or None if each row is one."""
+    if positions is None or isinstance(mask.q_offset, Tensor):
+        return None
+    opens = _samples.restarts(positions, mask.size, mask.real_queries(mask.q_offset), cached=mask.q_offset > 0)
+    if opens is None or not (is_tracing(opens) or opens.any()):
+        return None
+    return _lay_out(mask, opens.to(mask.device))
+
+
+def _lay_out(mask: _Mask, opens: Tensor | None) -> Layout:
+    batch, queries, keys = mask.size
+    aligned = not isinstance(mask.q_offset, Tensor) and mask.q_offset + queries == mask.kv_offset + keys
+    causal = mask.function is causal_mask_function and aligned
+    if not causal and mask.function is not bidirectional_mask_function:
+        return _evaluate(mask, opens)
+
+    window = -1, 0 if causal else -1
+    real = None if mask.padding is None else mask.padding[:, mask.kv_offset : mask.kv_offset + keys].bool()
+    whole_prompt = queries > 1 and (queries == keys or not causal)  # Else packing would copy a cache.
+    packable = whole_prompt and (real is None or len(real) == batch)
+    traced = packable and is_tracing(real if opens is None else opens)
+    if real is not None and not traced and real.all():
+        real = None
+    if real is None and opens is None:
+        return Layout(mask.size, window)
+    if packable and (traced or opens is not None):
+        return _samples.pack(mask.size, window, real, opens, traced)
+    return _evaluate(mask, opens)
+
+
+@_never_traced
+def _evaluate(mask: _Mask, opens: Tensor | None) -> Layout:
     """A mask function may be any closure, so only its values tell what it is."""
-    batch, queries, keys = size
-    offset = int(q_offset)
+    size, padding, kv_offset = mask.size, mask.padding, mask.kv_offset
+    batch, _, keys = size
+    offset, function = int(mask.q_offset), mask.function
+    if opens is not None and opens.any():
+        function = _samples.apart(function, opens, offset, kv_offset + keys, padding, mask.chunk)
 
     def read(start: int, stop: int, padding: Tensor | None = padding) -> Tensor:
-        options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
-        mask: Any = sdpa_mask(batch, stop - start, keys, offset + start, kv_offset, mask_function, padding, **options)
-        return torch.as_tensor(mask[:, 0], dtype=torch.bool)
+        options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": mask.use_vmap, "device": mask.device}
+        values: Any = sdpa_mask(batch, stop - start, keys, offset + start, kv_offset, function, padding, **options)
+        return torch.as_tensor(values[:, 0], dtype=torch.bool)
 
-    covers_queries = padding is not None and padding.shape[1] >= offset + queries
-    real_queries = padding[:, offset : offset + queries] if padding is not None and covers_queries else None
+    # A full mask always has room for its padded queries, which may be cross attention's real ones. Whether another has
+    # would depend on the other rows, so there they never take part.
+    real_queries = None if mask.function is bidirectional_mask_function else mask.real_queries(offset)
     try:
-        return describe(size, read, real_queries)
+        layout = describe(size, read, real_queries)
     except Unsupported:
         # The padding is to blame if the mask is a window without it.
         if padding is None or describe(size, partial(read, padding=None)).window[0] < 0:
             raise
-    raise Unsupported(
-        "attention_mask has padding between real tokens inside a sliding window, which then holds fewer keys for some "
-        'queries than for others; put all padding on the left, or use attn_implementation="sdpa" or "eager"'
-    )
+        raise Unsupported(
+            "attention_mask has padding between real tokens inside a sliding window, which then holds fewer keys for "
+            'some queries than for others; put all padding on the left, or use attn_implementation="sdpa" or "eager"'
+        ) from None
+    return layout if mask.anchored_window is None else _windows.anchor(layout, mask.anchored_window, kv_offset, padding)
 
 
 @_never_traced

@@ -1,22 +1,22 @@
 """harken as an attention implementation of Hugging Face transformers: see docs/transformers.md."""
 
-from functools import cache, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor
-from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 import harken
-from harken import InvalidArgument, Unsupported
-from harken.integrations import _masks
+from harken import InvalidArgument, Unsupported, _arguments
+from harken._attention import Invariance
+from harken.integrations import _admission, _calls, _masks
+from harken.integrations._calls import NAME
 from harken.integrations._layout import Layout, Packing, Shape, Window
 
 __all__ = ["REFUSED", "configured_window", "register"]
 
-NAME = "harken"
 OLDEST = "5.27"
 
 # A model passes every keyword of its forward pass down to attention. These would change the result.
@@ -29,30 +29,36 @@ REFUSED = {
     "block_table": "belongs to transformers' own flash kernels",
 }
 
+# These say `is_causal`, but are not causal in eager attention.
+_NOT_CAUSAL = ("BridgeTowerSelfAttention", "LightGlueAttention", "Phi4MultimodalAudio", "Phi4MultimodalVision")
 
-def register() -> None:
-    """Makes `attn_implementation="harken"` available. Calling it again does nothing."""
+
+def register(*, invariance: Invariance = "batch") -> None:
+    """Makes `attn_implementation="harken"` available.
+
+    Args:
+        invariance: As for `harken.flash_attn_func`. The latest call decides, for every model in the process.
+    """
     if Version(transformers.__version__).release < Version(OLDEST).release:
         raise Unsupported(f"transformers is version {transformers.__version__}; harken needs {OLDEST} or later")
-    transformers.AttentionInterface.register(NAME, _attention)
-    transformers.AttentionMaskInterface.register(NAME, _masks.from_function)
-    _admit_to_continuous_batching()
+    _arguments.invariance(invariance)
+    attention, mask = _interfaces(invariance)
+    transformers.AttentionInterface.register(NAME, attention)
+    transformers.AttentionMaskInterface.register(NAME, mask)
+    _calls.watch()
+    _admission.admit_to_continuous_batching()
+    _admission.refuse_own_attention()
 
 
 @cache
-def _admit_to_continuous_batching() -> None:
-    """The manager has no registry: this method replaces or refuses every name that is not transformers' own."""
-    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
-
-    @wraps(switch)
-    def keep_harken(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config._attn_implementation != NAME:
-            switch(manager, model, *args, **kwargs)
-
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = keep_harken  # type: ignore[method-assign, assignment]
+def _interfaces(invariance: Invariance) -> tuple[Any, Any]:
+    """The same objects each time, so that registering again leaves compiled models as they are."""
+    return partial(_attention, invariance), partial(_masks.from_function, invariance)
 
 
 def _attention(
+    invariance: Invariance,
+    /,
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -91,15 +97,21 @@ def _attention(
 
     # As in eager attention, a mask has the last word: `is_causal` and `sliding_window` only restate it.
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        if sliding_window is None and "write_index" in others:  # Continuous batching, which drops the model's masks.
-            sliding_window = configured_window(module)
-        layout = Layout(size, _window(causal, sliding_window))
+        if "write_index" in others:  # Continuous batching, which drops the model's masks.
+            sliding_window = configured_window(module) if sliding_window is None else sliding_window
+            if sliding_window is not None and invariance == "token":
+                raise Unsupported(
+                    'invariance="token" needs a sequence\'s keys from its first, which continuous batching drops in '
+                    'sliding layers; use generate(), or invariance="batch"'
+                )
+        layout = Layout(size, _window(_is_causal(module, is_causal), sliding_window))
     elif isinstance(attention_mask, Layout):
         layout = attention_mask
+        if layout.split is not None and not _crosses(module):
+            layout = layout.split(others.get("position_ids")) or layout
         # Padding that may be all ones is read after all where real padding would be refused.
         if layout.unread is not None and (cu_seq_lens_q is not None or layout.extent != size) and layout.unread.all():
-            layout = Layout(layout.extent, layout.window)
+            layout = _unpadded(layout)
         shared = layout.packing is None and (layout.window == (-1, -1) or layout.extent == (1, *size[1:]))
         if layout.extent != size and not shared:
             raise InvalidArgument(f"attention_mask is for (batch, queries, keys) = {layout.extent}, not {size}")
@@ -120,6 +132,7 @@ def _attention(
         "window_size": layout.window,
         "softcap": softcap or 0.0,
         "learnable_sink": s_aux,
+        "invariance": invariance,
     }
     needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, s_aux))
     if spans is not None and not needs_gradient and not dropout:  # Reads a padded or static cache where it lies.
@@ -141,6 +154,25 @@ def configured_window(module: Any) -> int | None:
     if kind not in ("full_attention", "sliding_attention"):
         raise Unsupported(f"layer {module.layer_idx} is {kind}, which needs a mask; continuous batching makes none")
     return getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
+
+
+def _crosses(module: torch.nn.Module) -> bool:
+    return "Cross" in type(module).__name__ or bool(getattr(module, "is_cross_attention", False))
+
+
+def _is_causal(module: torch.nn.Module, stated: bool | None) -> bool:
+    """For a layer with no mask. Eager attention then hides nothing, so causality has to be asked for."""
+    if _crosses(module) or type(module).__name__.startswith(_NOT_CAUSAL):
+        return False
+    return bool(getattr(module, "is_causal", False) if stated is None else stated)
+
+
+def _unpadded(layout: Layout) -> Layout:
+    """The layout of a padding mask of ones, which has left the tokens in their order."""
+    packing = layout.packing
+    if packing is None or len(packing.starts_q) == layout.extent[0] + 1:
+        return Layout(layout.extent, layout.window)
+    return Layout(layout.extent, layout.window, packing._replace(queries=None, keys=None))
 
 
 def _window(causal: bool, sliding_window: int | tuple[int, int] | None) -> Window:
