@@ -1,6 +1,7 @@
 """Attention's bits inside a model. Other layers' bits depend on the batch, so q, k and v are given."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pytest
@@ -76,13 +77,13 @@ def test_steps_have_the_bits_of_a_whole_prefill(target: Target, kind: str, lengt
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_every_call_asks_for_it_and_results_stay_right(monkeypatch: pytest.MonkeyPatch, cache: str) -> None:
     asked = set()
+
+    def record(run: Any, *args: Any, **options: Any) -> Any:
+        asked.add((run, options["invariance"]))
+        return run(*args, **options)
+
     for name in ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"):
-
-        def record(*args: Any, name: str = name, run: Any = getattr(harken, name), **options: Any) -> Any:
-            asked.add((name, options["invariance"]))
-            return run(*args, **options)
-
-        monkeypatch.setattr(harken, name, record)
+        monkeypatch.setattr(harken, name, partial(record, getattr(harken, name)))
     prompt, mask, following = random_tokens(3, 4), padding_mask([4, 1, 3], "left"), random_tokens(3, 7)
     tiny("gemma2")(prompt)
     ours, truth = (

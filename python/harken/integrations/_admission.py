@@ -42,10 +42,10 @@ def refuse_own_attention() -> None:
         # A part, such as a vision tower, may keep its own attention beside a language model on harken.
         if model.config._attn_implementation == NAME and _has_only_own_attention(model) and not _is_a_part(model):
             raise _refusal(type(model).__name__)
-        finish(model)
+        finish(model)  # type: ignore[no-untyped-call]
 
     PreTrainedModel.get_correct_attn_implementation = before_layers  # type: ignore[method-assign, assignment]
-    PreTrainedModel.post_init = after_layers  # type: ignore[method-assign, assignment]
+    PreTrainedModel.post_init = after_layers  # type: ignore[method-assign]
 
 
 def _refusal(subject: str) -> Unsupported:

@@ -47,4 +47,4 @@ def watch() -> None:
         finally:
             _running.call = outer
 
-    PreTrainedModel.__call__ = call_model
+    PreTrainedModel.__call__ = call_model  # type: ignore[method-assign]

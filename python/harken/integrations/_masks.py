@@ -93,7 +93,8 @@ def from_function(
     call = _calls.running(config)
     if call is None:
         return replace(_lay_out(mask, None), split=partial(_split, mask))
-    return _split(mask, None if call.crosses and not causal else call.positions) or _lay_out(mask, None)
+    samples = _split(mask, None if call.crosses and not causal else call.positions)
+    return _lay_out(mask, None) if samples is None else samples
 
 
 @_never_traced

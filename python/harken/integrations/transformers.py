@@ -108,7 +108,8 @@ def _attention(
     elif isinstance(attention_mask, Layout):
         layout = attention_mask
         if layout.split is not None and not _crosses(module):
-            layout = layout.split(others.get("position_ids")) or layout
+            samples = layout.split(others.get("position_ids"))
+            layout = layout if samples is None else samples
         # Padding that may be all ones is read after all where real padding would be refused.
         if layout.unread is not None and (cu_seq_lens_q is not None or layout.extent != size) and layout.unread.all():
             layout = _unpadded(layout)
