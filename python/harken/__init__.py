@@ -1,6 +1,6 @@
 """Exact attention for transformers, behind FlashAttention's API."""
 
-from harken import _native
+from harken import _load_order, _native  # noqa: F401
 from harken._attention import (
     flash_attn_func,
     flash_attn_kvpacked_func,

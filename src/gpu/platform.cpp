@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "gpu/architectures.hpp"
 
 namespace harken::gpu {
 namespace {
@@ -25,8 +26,9 @@ const Census& census() {
     for (int device = 0; device < count; ++device) {
       vendor::Properties properties{};
       check(HARKEN_RUNTIME(GetDeviceProperties)(&properties, device), "reading a GPU's properties");
-      census.gpus.push_back(
-          {properties.name, 10 * properties.major + properties.minor, properties.multiProcessorCount});
+      const std::string architecture = vendor::architecture(properties);
+      census.gpus.push_back({properties.name, 10 * properties.major + properties.minor, properties.multiProcessorCount,
+                             architecture, has_code_for(built_architectures(), architecture)});
     }
     return census;
   }();
@@ -84,6 +86,8 @@ class VendorPlatform final : public Platform {
 }  // namespace
 
 std::span<const Gpu> gpus() { return census().gpus; }
+
+const char* built_architectures() { return HARKEN_BUILT_ARCHS; }
 
 const std::string& why_no_gpus() { return census().why_none; }
 

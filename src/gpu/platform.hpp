@@ -17,10 +17,15 @@ struct Gpu {
   std::string name;
   int capability;  // 90 for sm_90.
   int multiprocessors;
+  std::string architecture;  // From vendor::architecture.
+  bool has_code;             // False if that is known, and is not in built_architectures().
 };
 
 // Read once, without starting a context.
 std::span<const Gpu> gpus();
+
+// With commas between them, or empty if the build's code is not for certain chips alone.
+const char* built_architectures();
 
 // Why gpus() is empty.
 const std::string& why_no_gpus();

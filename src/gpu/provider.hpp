@@ -24,7 +24,7 @@ class GpuProvider : public Provider {
   static constexpr int kAnyLater = INT32_MAX;
 
  private:
-  bool runs_on(const Gpu& gpu) const { return oldest_ <= gpu.capability && gpu.capability <= newest_; }
+  bool runs_on(const Gpu& gpu) const { return gpu.has_code && oldest_ <= gpu.capability && gpu.capability <= newest_; }
   std::string capabilities() const;
 
   int oldest_;

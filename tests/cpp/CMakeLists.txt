@@ -28,6 +28,16 @@ foreach(set avx2 avx512 avx512_bf16)
   endif()
 endforeach()
 
+# The platform with Moore Threads' policy, on a runtime that has only what MUSA 4 has.
+if(HARKEN_VENDOR STREQUAL "emulator")
+  add_executable(musa_test ../emulator/musa/musa_test.cpp
+    ${PROJECT_SOURCE_DIR}/src/gpu/platform.cpp ${PROJECT_SOURCE_DIR}/src/gpu/device_guard.cpp)
+  target_include_directories(musa_test PRIVATE ../emulator/musa ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(musa_test PRIVATE HARKEN_VENDOR_HEADER="gpu/vendors/musa.hpp" HARKEN_BUILT_ARCHS="mp_31")
+  target_link_libraries(musa_test PRIVATE GTest::gtest_main)
+  add_test(NAME musa_test COMMAND musa_test)
+endif()
+
 # Libraries for the resolver of the linked provider, each in a folder as flash-attn's would be.
 foreach(kind RIGHT OTHER_SIGNATURE OTHER_NAME)
   add_library(flash_attn_${kind} MODULE tiny_flash_attn.cpp)

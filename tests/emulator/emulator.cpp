@@ -104,8 +104,13 @@ const char* GetErrorString(Error_t status) {
 }
 
 Error_t GetDeviceCount(int* count) { return *count = kDevices, Success; }
-Error_t GetDeviceProperties(Properties* properties, int /*device*/) { return *properties = {}, Success; }
 Error_t GetDevice(int* device) { return *device = current_device, Success; }
+
+Error_t GetDeviceProperties(Properties* properties, int /*device*/) {
+  *properties = {};
+  if (const char* architecture = std::getenv("HARKEN_EMULATED_ARCH")) properties->architecture = architecture;
+  return Success;
+}
 
 Error_t SetDevice(int device) {
   if (device < 0 || device >= kDevices) return ErrorInvalidDevice;

@@ -1,5 +1,6 @@
 // A vendor whose GPUs are fibers on the CPU, and whose memory is the host's. src/gpu/vendors/cuda.hpp says what a
-// policy defines. HARKEN_EMULATED_WARP sets the width of a warp, which is 32 by default.
+// policy defines. HARKEN_EMULATED_WARP sets the width of a warp, which is 32 by default. The GPUs' architecture
+// is HARKEN_EMULATED_ARCH, and by default the one that the build has code for.
 #pragma once
 
 #include <bit>
@@ -41,6 +42,7 @@ using Stream_t = void*;
 
 struct Properties {
   const char* name = "emulated GPU";
+  const char* architecture = "emulated";
   int major = 0;
   int minor = 0;
   int multiProcessorCount = 1;
@@ -77,6 +79,7 @@ namespace harken::gpu::vendor {
 using emulator::Properties;
 
 inline std::string driver() { return "emulator"; }
+inline std::string architecture(const Properties& properties) { return properties.architecture; }
 
 template <typename... Arguments>
 emulator::Error_t launch(void (*kernel)(Arguments...), unsigned blocks, unsigned threads, void** arguments,
