@@ -7,11 +7,8 @@ string(REGEX MATCH "[0-9]+[0-9.]+" version "${version}")
 
 # pip hides the user's packages from a build through these two variables, and it is the user's PyTorch that we need.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
-execute_process(COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE ${Python_EXECUTABLE} -c [[
-import importlib.util, torch
-vendor = "TorchMusa" if importlib.util.find_spec("torch_musa") else "Rocm" if torch.version.hip else "Nvidia"
-print(torch.__path__[0], torch.__version__, int(torch.compiled_with_cxx11_abi()), vendor, sep=";", end="")
-]] OUTPUT_VARIABLE torch RESULT_VARIABLE failed)
+execute_process(COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
+  ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/describe_torch.py OUTPUT_VARIABLE torch RESULT_VARIABLE failed)
 if(failed)
   message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch; install PyTorch before this plug-in")
 endif()
@@ -19,7 +16,8 @@ list(POP_FRONT torch torch_folder torch_version torch_abi vendor)
 
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-add_library(harken_torch MODULE src/aten.cpp src/linked.cpp src/plugin.cpp src/resolver.cpp src/signed_weights.cpp)
+add_library(harken_torch MODULE
+  src/aten.cpp src/batch.cpp src/linked.cpp src/plugin.cpp src/resolver.cpp src/signed_weights.cpp)
 set_target_properties(harken_torch PROPERTIES CXX_STANDARD 20 CXX_EXTENSIONS OFF CXX_VISIBILITY_PRESET hidden
   INSTALL_RPATH "$ORIGIN/../torch/lib;${torch_folder}/lib")
 target_compile_options(harken_torch PRIVATE -Wall -Wextra -O1)

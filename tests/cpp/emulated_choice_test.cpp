@@ -1,5 +1,9 @@
-// The choice between aten, as it is on Moore Threads' GPUs, and portable. The emulator's devices have their type.
+// The choice between aten and portable on other vendors' GPUs. The emulator's devices have Moore Threads' type.
+#include <cstdlib>
+#include <iostream>
+
 #include "core/borrowed.hpp"
+#include "gpu/architectures.hpp"
 #include "problems.hpp"
 #include "refusals.hpp"
 #include "vendors.hpp"
@@ -7,14 +11,14 @@
 namespace harken::test {
 namespace {
 
-using torch_plugin::TorchMusa;
+using torch_plugin::aten_refuses, torch_plugin::kMusa;
 
 constexpr BorrowedKernel kAten = {"aten",
                                   60,
-                                  TorchMusa::kDeviceType,
-                                  TorchMusa::kOldestCapability,
+                                  kMusa.device_type,
+                                  0,
                                   []() -> const char* { return nullptr; },
-                                  torch_plugin::aten_refuses<TorchMusa>,
+                                  [](const Problem& problem) { return aten_refuses(kMusa, problem); },
                                   nullptr};
 
 struct Musa : testing::Test, Problems {
@@ -32,7 +36,7 @@ struct Musa : testing::Test, Problems {
 
   std::string chosen(Problem problem, harken_invariance invariance = HARKEN_INVARIANCE_NONE,
                      const char* name = nullptr) {
-    problem.device = {TorchMusa::kDeviceType, 0};
+    problem.device = {kMusa.device_type, 0};
     problem.invariance = invariance;
     return choose_provider(providers, problem, name).name();
   }
@@ -64,7 +68,51 @@ TEST_F(Musa, ABorrowedProviderNeedsInvarianceWaivedOrItsName) {
   EXPECT_EQ(chosen(dense(8, 20), HARKEN_INVARIANCE_BATCH), "portable");
   EXPECT_EQ(chosen(dense(8, 20), HARKEN_INVARIANCE_BATCH, "aten"), "aten");
   EXPECT_THROW(chosen(dense(8, 20, kCausal), HARKEN_INVARIANCE_BATCH, "aten"), Failure);
-  EXPECT_STREQ(choose_provider(providers, Device{TorchMusa::kDeviceType, 0}, nullptr).name(), "portable");
+  EXPECT_STREQ(choose_provider(providers, Device{kMusa.device_type, 0}, nullptr).name(), "portable");
+}
+
+TEST_F(Musa, LargeHeadsGoToPortable) {
+  Problem problem = dense(8, 20);
+  problem.q = problem.out = problem.k = problem.v = unwritten(2, 8, 2, 192, dtype);
+  EXPECT_THAT(aten.refuses(problem), testing::Optional(testing::HasSubstr("head size")));
+}
+
+TEST_F(Musa, AnLseOfUnknownMeaningIsRefused) {
+  Problem problem = dense(8, 20), with_lse = problem;
+  with_lse.lse = unwritten(2, 8, 2, 1, HARKEN_FLOAT32);
+  for (const auto& vendor : {torch_plugin::kOldRocm, torch_plugin::kIluvatar, torch_plugin::kMetax}) {
+    EXPECT_STREQ(aten_refuses(vendor, problem), nullptr);
+    EXPECT_THAT(aten_refuses(vendor, with_lse), testing::HasSubstr("no lse"));
+  }
+  EXPECT_STREQ(aten_refuses(torch_plugin::kRocm, with_lse), nullptr);
+}
+
+TEST_F(Musa, MoreRowsThanTheKernelCanCountAreRefused) {
+  Problem problem = dense(8, 20);
+  problem.k.rows = problem.v.rows = (1 << 28) + 1;
+  EXPECT_THAT(aten.refuses(problem), testing::Optional(testing::HasSubstr("2^29")));
+}
+
+TEST(Architectures, CodeRunsOnItsChipIfThatHasTheFeaturesItNames) {
+  EXPECT_TRUE(gpu::has_code_for("gfx90a,gfx942", "gfx942:sramecc+:xnack-"));
+  EXPECT_TRUE(gpu::has_code_for("gfx90a:xnack+,gfx90a:xnack-", "gfx90a:sramecc+:xnack-"));
+  EXPECT_FALSE(gpu::has_code_for("gfx90a:xnack+", "gfx90a:sramecc+:xnack-"));
+  EXPECT_FALSE(gpu::has_code_for("gfx90a", "gfx942:sramecc+:xnack-"));
+  EXPECT_TRUE(gpu::has_code_for("", "gfx942"));
+  EXPECT_TRUE(gpu::has_code_for("xcore1000", ""));
+}
+
+// GPUs are counted once in a process, so this takes a new one.
+TEST(Architectures, PortableIsUnavailableOnAChipWithoutCode) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto report = [] {
+    setenv("HARKEN_EMULATED_ARCH", "gfx942", 1);
+    const Provider& portable = find_provider(built_providers(), "portable");
+    std::cerr << portable.unavailable().value_or("") << '|' << portable.refuses({}).value_or("");
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(report(), testing::ExitedWithCode(0),
+              "(emulated GPU is a gfx942, but this build's HARKEN_ARCHS is emulated.?){2}");
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 """Install the PyTorch plug-in as a user does, and load it and the core in either order with PyTorch."""
 
 import os
+import runpy
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -8,6 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
+from torch.torch_version import TorchVersion
 
 import harken
 
@@ -50,8 +54,6 @@ def test_the_command_line_finds_it_and_this_pytorch_s_schema_is_known(site):
 
 
 def test_linked_looks_beside_pytorch(site):
-    import torch
-
     (line,) = (line for line in python(site, "-m", "harken", "info").splitlines() if line.startswith("linked"))
     assert find_spec("flash_attn_2_cuda") or f"is not in {Path(torch.__file__).resolve().parents[1]}," in line
 
@@ -80,5 +82,41 @@ def test_it_compiles_against_an_older_pytorch(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path, [name for name in wheel.namelist() if name.startswith("torch/include/")])
     includes = [f"-I{CHECKOUT}/include", f"-I{CHECKOUT}/src", f"-isystem{tmp_path}/torch/include"]
-    definitions = ['-DHARKEN_VERSION="0"', "-DHARKEN_TORCH_VENDOR=TorchMusa"]
-    run("c++", "-std=c++20", "-fsyntax-only", "-Wall", "-Werror", *includes, *definitions, *PLUGIN.glob("src/*.cpp"))
+    definitions = ['-DHARKEN_VERSION="0"', "-DHARKEN_TORCH_VENDOR=kMusa"]
+    sources = [f"-include{source}" for source in PLUGIN.glob("src/*.cpp")]  # So that the headers are read once.
+    run(
+        "c++", "-std=c++20", "-fsyntax-only", "-Wall", "-Werror", *includes, *definitions, *sources, "-xc++", os.devnull
+    )
+
+
+@pytest.mark.parametrize(
+    ("vendor", "marks"),
+    [
+        ("kNvidia", {}),
+        ("kOldRocm", {"version.hip": "6.4", "__version__": TorchVersion("2.8.0+rocm6.4")}),
+        ("kRocm", {"version.hip": "7.0", "__version__": TorchVersion("2.10.0+rocm7.0")}),
+        ("kIluvatar", {"corex": True}),
+        ("kMetax", {"version.maca": "3.8"}),
+    ],
+)
+def test_each_vendor_s_pytorch_is_recognised(vendor, marks, monkeypatch):
+    for name, value in marks.items():
+        monkeypatch.setattr(f"torch.{name}", value, raising=False)
+    assert runpy.run_path(PLUGIN / "describe_torch.py")["vendor"]() == vendor
+
+
+@pytest.mark.parametrize(
+    ("links_hip", "pytorch", "printed"),
+    [
+        (True, "import sys; print('harken._native' in sys.modules)", "False\n"),
+        (True, "raise ModuleNotFoundError('torch')", ""),
+        (False, "print('imported')", ""),
+    ],
+    ids=["amd", "amd-without-pytorch", "others"],
+)
+def test_only_a_build_for_amd_imports_pytorch_before_its_native_module(tmp_path, links_hip, pytorch, printed):
+    shutil.copytree(harken.__path__[0], tmp_path / "harken", copy_function=os.symlink)
+    (tmp_path / "torch.py").write_text(pytorch)
+    if links_hip:
+        (tmp_path / "harken" / "links-hip").touch()
+    assert python(tmp_path, "-c", "import harken") == printed

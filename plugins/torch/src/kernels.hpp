@@ -6,12 +6,10 @@
 
 namespace harken::torch_plugin {
 
-using Vendor = HARKEN_TORCH_VENDOR;
-
 void require_aten();
-void run_aten(const Problem& problem, const Dropout& dropout);
+void run_aten(const Vendor& vendor, const Problem& problem, const Dropout& dropout);
 
 void require_linked();
-void run_linked(const Problem& problem, const Dropout& dropout);
+void run_linked(const Vendor& vendor, const Problem& problem, const Dropout& dropout);
 
 }  // namespace harken::torch_plugin

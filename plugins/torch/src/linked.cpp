@@ -1,6 +1,6 @@
 // The kernel of an installed flash-attn, called without its Python layer.
 #include <ATen/core/Generator.h>
-#include <ATen/ops/bucketize.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/core/DefaultDtype.h>
 #include <dlfcn.h>
 
@@ -8,10 +8,10 @@
 #include <stdexcept>
 #include <vector>
 
-#include "refusals.hpp"
+#include "batch.hpp"
+#include "kernels.hpp"
 #include "resolver.hpp"
 #include "signed_weights.hpp"
-#include "tensors.hpp"
 
 namespace harken::torch_plugin {
 namespace {
@@ -40,23 +40,20 @@ MhaVarlenFwd& mha_varlen_fwd() {
   return *reinterpret_cast<MhaVarlenFwd*>(kFunction);
 }
 
-// Its paged kernel writes the lse of a sequence without keys out of bounds. So each such sequence is lent a key from
-// the first page. Returns which rows must be cleared afterwards.
-Tensor lend_keys(const Tensors& tensors, int64_t rows, Optional& used_k, Optional& table) {
-  const Tensor lengths = used_k ? *used_k : tensors.starts_k().diff();
-  const Tensor keyless = lengths.eq(0), starts = tensors.starts_q();
-  used_k = lengths.clamp_min(1);
-  table = table.value().masked_fill(keyless.unsqueeze(1), 0);
-  const Tensor sequence = at::bucketize(at::arange(rows, starts.options()), starts.slice(0, 1, -1), false, true);
-  return keyless.index_select(0, sequence);
+// flash-attn's own s_dmask has both lengths rounded up, and is indexed with 32 bits.
+void require_addressable_mask(const Problem& problem, const Batch& batch) {
+  const auto rounded = [](int32_t length) { return divide_up(length, 128) * 128.0; };
+  if (rounded(batch.most_queries) * rounded(batch.most_keys + 1) * problem.sequences * problem.q.heads > INT32_MAX) {
+    throw std::runtime_error("it cannot address an s_dmask of 2^31 elements");
+  }
 }
 
 }  // namespace
 
 void require_linked() { mha_varlen_fwd(); }
 
-void run_linked(const Problem& problem, const Dropout& dropout) {
-  const Tensors tensors(problem);
+void run_linked(const Vendor& vendor, const Problem& problem, const Dropout& dropout) {
+  const Tensors tensors(vendor, problem);
   const Rows& s_dmask = dropout.s_dmask;
   const bool shows_mask = !s_dmask.empty() && s_dmask.columns > 0;
   if (shows_mask && (s_dmask.page_stride | s_dmask.row_stride | s_dmask.head_stride | s_dmask.column_stride) < 0) {
@@ -67,32 +64,32 @@ void run_linked(const Problem& problem, const Dropout& dropout) {
   // Where 1 - p rounds to 1, it would pick a kernel that writes no mask.
   const float dropout_p = dropout.active() ? larger(dropout.probability, FLT_EPSILON) : 0;
 
+  Batch batch = shows_mask ? Batch(tensors, s_dmask.rows, s_dmask.columns) : Batch(tensors);
+  if (shows_mask) require_addressable_mask(problem, batch);
+  if (!dropout.active()) batch.cut_long_sequences();
+  // Its paged kernel writes the lse of a tile of queries that see no key in the wrong place, even out of bounds.
+  const Tensor order = problem.paged() ? batch.drop_blind_queries() : Tensor();
+
   const auto keys = [&](const Rows& rows) { return problem.paged() ? tensors.whole(rows) : tensors.packed(rows); };
-  Tensor q = tensors.packed(problem.q);
-  Optional out = tensors.packed(problem.out), used_k = tensors.used_k(), table = tensors.table(),
-           slopes = tensors.slopes();
+  Tensor q = problem.paged() ? tensors.packed(problem.q).index_select(0, order) : tensors.packed(problem.q);
+  Optional out = problem.paged() ? Optional() : tensors.packed(problem.out);
+  Optional used_k = batch.seqused_k(), table = batch.block_table();
   std::optional<const Tensor> no_left_pads;
-  const Tensor keyless_rows = problem.paged() ? lend_keys(tensors, problem.q.rows, used_k, table) : Tensor();
 
   // Its causal kernel shifts the lse of ALiBi. A window that hides nothing more picks the kernel that does not.
-  const int32_t most_keys = smaller(tensors.most_keys(), INT32_MAX - 1);
-  int left = Vendor::bound(problem.window.left, most_keys);
-  if (left < 0 && slopes && problem.window.right == 0) left = most_keys;
+  int left = batch.bound(problem.window.left);
+  if (left < 0 && batch.slopes && problem.window.right == 0) left = batch.most_keys;
 
-  const std::vector<Tensor> results = mha_varlen_fwd()(
-      q, keys(problem.k), keys(problem.v), out, tensors.starts_q(), tensors.starts_k(), used_k, no_left_pads, table,
-      slopes, tensors.most_queries(), most_keys + 1, dropout_p, problem.scale, false, false, left,
-      Vendor::bound(problem.window.right, most_keys), problem.softcap, shows_mask, std::nullopt);
+  std::vector<Tensor> results = mha_varlen_fwd()(
+      q, keys(problem.k), keys(problem.v), out, batch.cu_seqlens_q(), batch.cu_seqlens_k(), used_k, no_left_pads, table,
+      batch.slopes, batch.most_queries, batch.most_keys + 1, dropout_p, problem.scale, false, false, left,
+      batch.bound(problem.window.right), problem.softcap, shows_mask, std::nullopt);
   if (problem.paged()) {
-    results[0].masked_fill_(keyless_rows.view({-1, 1, 1}), 0);
-    results[1].masked_fill_(keyless_rows, INFINITY);
+    results[0] = at::empty_like(results[0]).index_copy_(0, order, results[0]);
+    results[1] = at::empty_like(results[1]).index_copy_(1, order, results[1]);
   }
-  if (results[0].data_ptr() != problem.out.data) {
-    const Tensor whole = tensors.whole(problem.out);
-    whole.copy_(results[0].reshape(whole.sizes()));
-  }
-  tensors.store_lse(results[1]);
-  if (shows_mask) store_signed_weights(problem, results[2], s_dmask);
+  batch.store(results[0], results[1]);
+  if (shows_mask) store_signed_weights(tensors, batch, results[2], s_dmask);
 }
 
 }  // namespace harken::torch_plugin

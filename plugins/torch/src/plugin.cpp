@@ -13,12 +13,14 @@
 namespace harken::torch_plugin {
 namespace {
 
+constexpr Vendor kVendor = HARKEN_TORCH_VENDOR;
+
 class Guard {
  public:
   // PyTorch numbers a stream that is not its own by its address, and the default one 0.
   Guard(int32_t device, void* stream)
       : stream_(c10::Stream(c10::Stream::UNSAFE,
-                            {c10::Device(Vendor::kDevice).type(), static_cast<c10::DeviceIndex>(device)},
+                            {c10::Device(kVendor.device).type(), static_cast<c10::DeviceIndex>(device)},
                             reinterpret_cast<c10::StreamId>(stream))) {}
 
  private:
@@ -28,10 +30,20 @@ class Guard {
 };
 
 void require_gpu() {
-  const c10::DeviceType type = c10::Device(Vendor::kDevice).type();
+  const c10::DeviceType type = c10::Device(kVendor.device).type();
   if (!c10::impl::hasDeviceGuardImpl(type) || c10::impl::getDeviceGuardImpl(type)->deviceCount() == 0) {
     throw std::runtime_error("PyTorch has no GPU here");
   }
+}
+
+void require_linked_here() {
+  if (!kVendor.is_flash_attention) throw std::runtime_error("it knows only flash-attn's kernels for NVIDIA");
+  require_linked();
+}
+
+template <auto kRun>
+void run_here(const Problem& problem, const Dropout& dropout) {
+  kRun(kVendor, problem, dropout);
 }
 
 // Asked on every call, and answered once.
@@ -45,10 +57,10 @@ const char* unavailable() {
 }
 
 constexpr BorrowedKernel kKernels[] = {
-    {"aten", 60, Vendor::kDeviceType, Vendor::kOldestCapability, unavailable<require_aten>, aten_refuses<Vendor>,
-     run_guarded<Guard, run_aten>},
-    {"linked", 50, Vendor::kDeviceType, Vendor::kOldestCapability, unavailable<require_linked>, linked_refuses,
-     run_guarded<Guard, run_linked>, linked_refuses_dropout}};
+    {"aten", 60, kVendor.device_type, kVendor.oldest_capability, unavailable<require_aten>,
+     [](const Problem& problem) { return aten_refuses(kVendor, problem); }, run_guarded<Guard, run_here<run_aten>>},
+    {"linked", 50, kVendor.device_type, kVendor.oldest_capability, unavailable<require_linked_here>, linked_refuses,
+     run_guarded<Guard, run_here<run_linked>>, linked_refuses_dropout}};
 
 }  // namespace
 }  // namespace harken::torch_plugin

@@ -3,36 +3,38 @@
 
 #include <cstdint>
 
-#include "core/mask.hpp"
-#include "harken/harken.h"
+#include "core/problem.hpp"
 
 namespace harken::torch_plugin {
 
-struct Nvidia {
-  static constexpr int32_t kDeviceType = HARKEN_CUDA;
-  static constexpr const char* kDevice = "cuda";
-  static constexpr int kOldestCapability = 80;
-  static constexpr bool kHasWindows = true;
-  static constexpr bool kHasUnequalCausal = true;  // A causal mask that aligns bottom right.
-  static constexpr bool kHasPacking = true;
-
-  // FlashAttention-2's form of a bound, for sequences of at most `longest` queries and keys.
-  static int bound(int32_t distance, int32_t longest) { return distance >= longest ? -1 : distance; }
+struct Vendor {
+  int32_t device_type = HARKEN_CUDA;
+  const char* device = "cuda";  // PyTorch's name.
+  int oldest_capability = 0;
+  // Other kernels have never been run here, so they get only dense calls on which every alignment of masks agrees.
+  bool is_flash_attention = false;
+  bool has_lse = true;       // As a natural logarithm.
+  bool has_groups = true;    // Fewer heads of keys than of queries.
+  bool heads_first = false;  // Dense tensors are [sequences, heads, rows, columns].
+  int32_t largest_head = kMaxHeadDim;
 };
 
-// Never run on AMD hardware, so it is trusted only with what every version has.
-struct Rocm : Nvidia {
-  static constexpr int32_t kDeviceType = HARKEN_ROCM;
-  static constexpr int kOldestCapability = 0;
-  static constexpr bool kHasWindows = false;
-  static constexpr bool kHasUnequalCausal = false;
-  static constexpr bool kHasPacking = false;
-};
+inline constexpr Vendor kNvidia = {.oldest_capability = 80, .is_flash_attention = true};
 
-// Never run on Moore Threads' hardware.
-struct TorchMusa : Rocm {
-  static constexpr int32_t kDeviceType = HARKEN_EXTENSION_DEVICE;
-  static constexpr const char* kDevice = "privateuseone";
-};
+inline constexpr Vendor kRocm = {.device_type = HARKEN_ROCM};
+
+// Before PyTorch 2.9 the lse is in base 2 or e, by a setting that may change at any time. The oldest have no groups.
+inline constexpr Vendor kOldRocm = {.device_type = HARKEN_ROCM, .has_lse = false, .has_groups = false};
+
+// Which larger heads it takes depends on the chip and the version.
+inline constexpr Vendor kMusa = {.device_type = HARKEN_EXTENSION_DEVICE,
+                                 .device = "privateuseone",
+                                 .oldest_capability = 22,
+                                 .heads_first = true,
+                                 .largest_head = 128};
+
+// These two do not publish their operators' sources, and nothing shows what their lse means.
+inline constexpr Vendor kIluvatar = {.oldest_capability = 71, .has_lse = false, .has_groups = false};
+inline constexpr Vendor kMetax = {.has_lse = false, .has_groups = false};
 
 }  // namespace harken::torch_plugin
