@@ -73,7 +73,7 @@ Tensor Batch::read_keys() {
     if (problem_.seqused_k.given) return lengths_k.lt(0) | lengths_k.gt(capacity);
   }
   const Tensor given = tensors_.integers(problem_.cu_seqlens_k, count + 1, 1).flatten(), room = given.diff();
-  const Tensor bad =
+  Tensor bad =
       begins(given).lt(0) | ends(given).lt(begins(given)) | (problem_.paged() ? room : ends(given)).gt(capacity);
   if (!problem_.paged()) starts_k = begins(given);
   if (problem_.seqused_k.given) return bad | lengths_k.lt(0) | lengths_k.gt(room);
@@ -99,7 +99,7 @@ Tensor Batch::sequence_of(const Tensor& rows) const {
 void Batch::cut_long_sequences() {
   constexpr int32_t kTileRows = 128;
   const int32_t rows = problem_.q.rows;
-  const int32_t longest = divide_up(2 * divide_up(rows, problem_.sequences), kTileRows) * kTileRows;
+  const int32_t longest = larger(divide_up(2 * (rows / problem_.sequences), kTileRows), 1) * kTileRows;
   // The kernel puts a piece's last query at its last key. That is right if it sees no later key, or if places do not
   // matter at all.
   const bool is_causal = problem_.window.right == 0;
