@@ -37,10 +37,12 @@ endif()
 
 add_library(harken_core STATIC
   src/core/c_api.cpp
+  src/core/check_overlap.cpp
   src/core/check_values.cpp
   src/core/dispatch.cpp
   src/core/interrupt.cpp
   src/core/message.cpp
+  src/core/overlap.cpp
   src/core/registry.cpp
   src/core/validate.cpp
   src/core/validate_rows.cpp
@@ -74,7 +76,9 @@ add_library(harken SHARED $<TARGET_OBJECTS:harken_core>)
 add_library(harken::harken ALIAS harken)
 target_include_directories(harken PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(harken PRIVATE harken_core)
-target_link_options(harken PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" LINKER:-z,defs)
+# It cannot be unloaded, because CUDA calls it when a captured graph is destroyed.
+target_link_options(harken PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
+  LINKER:-z,defs LINKER:-z,nodelete)
 set_target_properties(harken PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 include(cmake/install.cmake)
 

@@ -106,7 +106,6 @@ class Server {
     options_.causal = 1;
     must(cudaStreamCreate(&stream_));  // It waits for cudaMemcpy, and cudaMemcpy for it.
     context_.stream = stream_;
-    context_.control = zeroed_bytes(HARKEN_CONTROL_BYTES);
   }
 
   void prefill() {

@@ -89,7 +89,7 @@ typedef struct harken_forward_args {
   harken_tensor seqused_k;     /* Optional, [B]: the number of keys of each sequence. */
   harken_tensor block_table;   /* [B, width] */
   harken_tensor v_block_table; /* Optional, [B, width]: v's own pages. */
-  int64_t max_seqlen_q; /* Optional hints, which change no bit. But a borrowed provider needs them not too small. */
+  int64_t max_seqlen_q;        /* Optional hints, which change no bit. */
   int64_t max_seqlen_k;
   /* Optional, with dropout_p: [B, Hq, queries, keys] in q's type, with room for every sequence. It gets
    * exp(score - the row's largest), negated where dropped, and zero where there is no visible key. */
@@ -121,7 +121,7 @@ typedef struct harken_backward_args {
   harken_tensor dsink;   /* Optional, with learnable_sink: float32, [Hq]. Overwritten too. */
   int32_t deterministic; /* The gradients must repeat bit for bit. */
   /* Optional: what the forward pass or the merge wrote beside this out. Without it, dq and dk lose accuracy where V has
-   * a mean. */
+   * a mean. Zeros are the same as none. */
   harken_tensor out_remainder;
 } harken_backward_args;
 

@@ -26,6 +26,7 @@ class Argument {
   int64_t size(int axis) const { return tensor_.shape[axis]; }
   int64_t stride(int axis) const { return tensor_.strides[axis]; }
   std::span<const int64_t> shape() const { return {tensor_.shape, static_cast<size_t>(rank())}; }
+  std::span<const int64_t> strides() const { return {tensor_.strides, static_cast<size_t>(rank())}; }
   bool empty() const { return std::ranges::count(shape(), 0) > 0; }
   int element_bytes() const {
     return dtype() == HARKEN_UINT8 ? 1 : dtype() == HARKEN_INT64 ? 8 : dtype() >= HARKEN_FLOAT32 ? 4 : 2;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "core/check_overlap.hpp"
 #include "core/dispatch.hpp"
 #include "core/message.hpp"
 #include "core/validate.hpp"
@@ -133,6 +134,7 @@ harken_status harken_forward_provider(const harken_forward_args* args, const har
     const Call call(args, "harken_forward_args", options, context);
     const Problem problem = validate(call.args, call.options);
     const Pass pass = forward_pass(problem, validate_dropout(call.args, call.options, problem));
+    check_overlap(call.args, call.options);
     *required(provider, "provider") = call.provider_for(problem, pass).name();
   });
 }
@@ -186,7 +188,9 @@ harken_status harken_kvcache_provider(const harken_kvcache_args* args, const har
                                       const harken_context* context, const char** provider) {
   return guarded([&] {
     const Call call(args, "harken_kvcache_args", options, context);
-    *required(provider, "provider") = call.provider_for(validate(call.args, call.options).problem).name();
+    const Problem problem = validate(call.args, call.options).problem;
+    check_overlap(call.args, call.options);
+    *required(provider, "provider") = call.provider_for(problem).name();
   });
 }
 

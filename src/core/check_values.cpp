@@ -1,6 +1,7 @@
 #include "core/check_values.hpp"
 
 #include <cstddef>
+#include <unordered_map>
 #include <vector>
 
 #include "core/sequence.hpp"
@@ -67,6 +68,32 @@ Range columns_touched(const Problem& problem, const Sequence& sequence) {
   return {read.empty() ? first_written : smaller(read.begin, first_written), divide_up(sequence.k_len, problem.k.rows)};
 }
 
+// Padding requests store nothing, so they may name any row.
+void require_own_rows(const Problem& problem, const ForwardArguments& call) {
+  std::unordered_map<int32_t, int32_t> writers;
+  for (int32_t index = 0; index < problem.sequences; ++index) {
+    const Sequence sequence = resolve_sequence(problem, index);
+    if (first_new_position(problem, sequence) == kNoPosition) continue;
+    if (const auto [writer, is_new] = writers.emplace(sequence.k_page, index); !is_new) {
+      fail_entry(call.cache_batch_idx, problem.cache.rows, index, "a row of its own, as request ", writer->second,
+                 " appends to that one too");
+    }
+  }
+}
+
+// One pool may hold both caches, but the two tables must then give a new key and its value different pages.
+void require_own_pages(const Problem& problem, const ForwardArguments& call, const Sequence& sequence) {
+  if (sequence.k_len == 0) return;
+  const int32_t first = (sequence.k_len - problem.cache.appended) / problem.k.rows;
+  for (int32_t column = first; column < divide_up(sequence.k_len, problem.k.rows); ++column) {
+    const int64_t page = problem.v_table.at(sequence.index, column);
+    if (page != problem.k_table.at(sequence.index, column)) continue;
+    fail_invalid(call.v_block_table.name(), '[', sequence.index, ", ", column, "] is ", page,
+                 "; expected another page than ", call.block_table.name(), "'s, as ", call.k.name(), " and ",
+                 call.v.name(), " are one pool");
+  }
+}
+
 // A host copy of the memory between a tensor's first and last elements, which `indices` is turned to.
 std::vector<std::byte> move_to_host(Indices& indices, const Argument& tensor, const Platform& platform, void* stream) {
   if (!indices.given || tensor.empty()) return {};
@@ -96,6 +123,9 @@ void check_values(const Problem& problem, const ForwardArguments& call) {
                    "; expected one of ", pool_argument.name(), "'s ", pool.pages, " pages, counted from 0");
     }
   };
+  const bool appends_to_one_pool = problem.cache.appended > 0 && call.v_block_table.given() &&
+                                   call.k.data() == call.v.data() &&
+                                   (call.new_k.data() != call.new_v.data() || call.rotary_cos.given());
   for (int32_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
     if (sequence.fault != Fault::kNone) fail_sequence(problem, call, sequence);
@@ -105,7 +135,9 @@ void check_values(const Problem& problem, const ForwardArguments& call) {
     }
     if (problem.paged()) check_pages(sequence, problem.k_table, call.block_table, problem.k, call.k);
     if (call.v_block_table.given()) check_pages(sequence, problem.v_table, call.v_block_table, problem.v, call.v);
+    if (appends_to_one_pool) require_own_pages(problem, call, sequence);
   }
+  if (problem.cache.appended > 0 && problem.cache.rows.given) require_own_rows(problem, call);
 }
 
 void check_values(const Scatter& scatter, const harken_scatter_args& args) {

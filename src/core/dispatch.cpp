@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/check_overlap.hpp"
 #include "core/check_values.hpp"
 #include "core/message.hpp"
 
@@ -102,26 +103,23 @@ void check_values_if_due(const Provider& provider, const Operation& operation, c
   }
 }
 
-// Calls `launch` with the context's resources, and borrows whatever scratch memory it lacks, in one piece.
+// Calls `launch` with the context's resources, and borrows the workspace if it lacks one.
 template <typename Launch>
 void with_scratch(const Provider& provider, Device device, const harken_context& context, size_t workspace_bytes,
                   Launch launch) {
   Interrupt interrupt(context);
   Resources resources{context.stream, context.control, context.workspace, &interrupt};
-  const size_t lacking_workspace = resources.workspace == nullptr ? workspace_bytes : 0;
+  if (resources.workspace != nullptr || workspace_bytes == 0) return launch(resources);
   const Platform* platform = provider.platform();
   if (platform == nullptr) {
-    std::vector<std::byte> memory(lacking_workspace);
-    if (lacking_workspace > 0) resources.workspace = memory.data();
+    std::vector<std::byte> memory(workspace_bytes);
+    resources.workspace = memory.data();
     return launch(resources);
   }
-  const size_t lacking_control = resources.control == nullptr ? HARKEN_CONTROL_BYTES : 0;
-  const size_t lacking = lacking_control + lacking_workspace;
   const auto give_back = [&](void* memory) { platform->give_back(device.index, context.stream, memory); };
-  const std::unique_ptr<void, decltype(give_back)> loan(
-      lacking > 0 ? platform->borrow(device.index, context.stream, lacking, lacking_control) : nullptr, give_back);
-  if (lacking_control > 0) resources.control = loan.get();
-  if (lacking_workspace > 0) resources.workspace = static_cast<std::byte*>(loan.get()) + lacking_control;
+  const std::unique_ptr<void, decltype(give_back)> loan(platform->borrow(device.index, context.stream, workspace_bytes),
+                                                        give_back);
+  resources.workspace = loan.get();
   launch(resources);
 }
 
@@ -184,6 +182,7 @@ void run_forward(ProviderList providers, const harken_forward_args& args, const 
                  const harken_context& context) {
   const Problem problem = validate(args, options);
   const Dropout dropout = validate_dropout(args, options, problem);
+  check_overlap(args, options);
   const Provider& provider = choose_provider(providers, problem, context.provider, forward_pass(problem, dropout));
   const size_t workspace_bytes = needed_workspace(provider, problem);
   check_scratch(context, workspace_bytes);
@@ -198,6 +197,7 @@ void run_forward(ProviderList providers, const harken_forward_args& args, const 
 void run_backward(ProviderList providers, const harken_backward_args& args, const harken_options& options,
                   const harken_context& context) {
   const BackwardProblem backward = validate(args, options);
+  check_overlap(args, options);
   const Problem& problem = backward.problem;
   const Provider& provider = choose_provider(providers, problem, context.provider, Pass::kBackward);
   const size_t workspace_bytes =
@@ -212,6 +212,7 @@ void run_backward(ProviderList providers, const harken_backward_args& args, cons
 void run_kvcache(ProviderList providers, const harken_kvcache_args& args, const harken_options& options,
                  const harken_context& context) {
   CachedProblem cached = validate(args, options);
+  check_overlap(args, options);
   Problem& problem = cached.problem;
   const Provider& provider = choose_provider(providers, problem, context.provider);
   const size_t workspace_bytes = needed_workspace(provider, cached);
@@ -232,6 +233,7 @@ void run_kvcache(ProviderList providers, const harken_kvcache_args& args, const 
 
 void run_scatter(ProviderList providers, const harken_scatter_args& args, const harken_context& context) {
   const Scatter scatter = validate(args);
+  check_overlap(args);
   const Provider& provider = choose_provider(providers, scatter.device, context.provider);
   check_values_if_due(provider, scatter, args, context.stream);
   if (!scatter.k.empty() && !scatter.k_cache.empty()) provider.scatter(scatter, context.stream);
@@ -239,6 +241,7 @@ void run_scatter(ProviderList providers, const harken_scatter_args& args, const 
 
 void run_merge(ProviderList providers, const harken_merge_args& args, const harken_context& context) {
   const Merge merge = validate(args);
+  check_overlap(args);
   const Provider& provider = choose_provider(providers, merge.device, context.provider);
   if (!merge.merged.out.empty()) provider.merge(merge, context.stream);
 }

@@ -117,7 +117,7 @@ struct Problem {
   Indices k_table, v_table;  // Both given or neither; the same where V has no table of its own.
   int32_t table_width = 0;
   Cache cache;
-  int32_t max_seqlen_q = 0;  // The caller's word, which only a borrowed provider may trust. Zero means none.
+  int32_t max_seqlen_q = 0;  // The caller's word, which no result may depend on. Zero means none.
   int32_t max_seqlen_k = 0;
 
   float scale = 1;

@@ -39,8 +39,8 @@ class Platform {
   virtual uint64_t capture_id(int32_t device, void* stream) const = 0;
   // Waits for the stream, so only HARKEN_CHECK uses it.
   virtual void copy_to_host(int32_t device, void* stream, void* to, const void* from, size_t bytes) const = 0;
-  // Memory in stream order, its first `zeroed_bytes` cleared, for a caller who brought none.
-  virtual void* borrow(int32_t device, void* stream, size_t bytes, size_t zeroed_bytes) const = 0;
+  // Memory in stream order, for a caller who brought none.
+  virtual void* borrow(int32_t device, void* stream, size_t bytes) const = 0;
   virtual void give_back(int32_t device, void* stream, void* memory) const noexcept = 0;
 };
 

@@ -1,5 +1,9 @@
 #include "cuda/provider.hpp"
 
+#include <optional>
+
+#include "cuda/control_blocks.hpp"
+
 namespace harken::cuda {
 
 Refusal TensorCoreProvider::refuses(const Problem& problem) const {
@@ -19,7 +23,13 @@ void TensorCoreProvider::forward(const Problem& problem, const Resources& resour
 void TensorCoreProvider::forward_with_dropout(const Problem& problem, const Dropout& dropout,
                                               const Resources& resources) const {
   const gpu::DeviceGuard guard(problem.device.index);
-  if (!problem.out.empty()) launch_forward(problem, dropout, resources);
+  if (!problem.out.empty()) {
+    Resources complete = resources;
+    std::optional<ControlLease> lease;
+    if (complete.control == nullptr)
+      complete.control = lease.emplace(static_cast<gpu::Stream>(resources.stream)).memory();
+    launch_forward(problem, dropout, complete);
+  }
   if (!dropout.s_dmask.empty()) write_signed_weights(problem, dropout, resources.stream);
 }
 

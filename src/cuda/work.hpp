@@ -29,7 +29,7 @@ inline constexpr int32_t kKeptSequences = 256;
 // Room for the partial results of split units. Units that find none left are walked whole.
 inline constexpr uint32_t kGranulesPerQueue = 2048;
 
-// The caller's control block. Every kernel leaves it zeroed.
+// A control block. Every kernel leaves it zeroed.
 struct Control {
   uint32_t items_drawn[kQueues];
   uint32_t blocks_done;

@@ -1,1 +1,6 @@
-harken_gpu_sources(device_guard.cpp operations.cu platform.cpp provider.cpp)
+if(HARKEN_CUDA)
+  set(guard device_guard_cuda.cpp)
+else()
+  set(guard device_guard.cpp)
+endif()
+harken_gpu_sources(${guard} operations.cu platform.cpp provider.cpp)

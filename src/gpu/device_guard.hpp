@@ -1,6 +1,9 @@
 // Makes the tensors' device current for a scope, and leaves the thread as it found it.
 #pragma once
 
+#include <cstdint>
+#include <optional>
+
 namespace harken::gpu {
 
 class DeviceGuard {
@@ -11,8 +14,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = 0;
-  int device_;
+  std::optional<intptr_t> previous_;  // The device, or on NVIDIA the context, if the guard changed it.
 };
 
 }  // namespace harken::gpu

@@ -63,23 +63,20 @@ class VendorPlatform final : public Platform {
     check(HARKEN_RUNTIME(StreamSynchronize)(static_cast<Stream>(stream)), "waiting for the stream");
   }
 
-  void* borrow(int32_t device, void* stream, size_t bytes, size_t zeroed_bytes) const override {
+  void* borrow(int32_t device, void* stream, size_t bytes) const override {
     const DeviceGuard guard(device);
     void* memory = nullptr;
     check(HARKEN_RUNTIME(MallocAsync)(&memory, bytes, static_cast<Stream>(stream)), "borrowing scratch memory");
-    const Status status = HARKEN_RUNTIME(MemsetAsync)(memory, 0, zeroed_bytes, static_cast<Stream>(stream));
-    if (status != HARKEN_RUNTIME(Success)) give_back(device, stream, memory);
-    check(status, "clearing a control block");
     return memory;
   }
 
   // The default stream is the current device's.
   void give_back(int32_t device, void* stream, void* memory) const noexcept override {
-    int previous = device;
-    static_cast<void>(HARKEN_RUNTIME(GetDevice)(&previous));
-    static_cast<void>(HARKEN_RUNTIME(SetDevice)(device));
-    static_cast<void>(HARKEN_RUNTIME(FreeAsync)(memory, static_cast<Stream>(stream)));
-    static_cast<void>(HARKEN_RUNTIME(SetDevice)(previous));
+    try {
+      const DeviceGuard guard(device);
+      static_cast<void>(HARKEN_RUNTIME(FreeAsync)(memory, static_cast<Stream>(stream)));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a device that fails here has lost the memory.
+    }
   }
 };
 

@@ -43,7 +43,12 @@ TRAINERS = [target for target in TARGETS if target.provider in TRAINING_PROVIDER
 GPU_TRAINERS = [target for target in TRAINERS if target.on_gpu]
 BORROWED = [target for target in TARGETS if target.borrowed]
 
-NEEDS = {"test_gpu.py": GPUS, "test_gpu_training.py": GPU_TRAINERS, "test_borrowed.py": BORROWED}
+NEEDS = {
+    "test_gpu.py": GPUS,
+    "test_gpu_streams.py": GPU_TRAINERS,
+    "test_gpu_training.py": GPU_TRAINERS,
+    "test_borrowed.py": BORROWED,
+}
 collect_ignore = [name for name, targets in NEEDS.items() if not targets]
 
 

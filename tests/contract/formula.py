@@ -59,8 +59,6 @@ def assert_right(target, batch, result, exact_scores=False):
     _assert_within("out", batch, accuracy.out_shares(result.out[:rows].double().numpy(), want, target.dtype_name))
     _assert_within("lse", batch, accuracy.lse_shares(result.lse[:rows].numpy(), want.lse))
     assert not result.out[:rows][torch.from_numpy(want.lse == -INF)].any(), "a row that sees no key is not zero"
-    if target.borrowed:
-        return
     assert not result.out[rows:].any(), "padding is not zero"
     assert (result.lse[rows:] == -INF).all(), "the lse of padding is not -inf"
 

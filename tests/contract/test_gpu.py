@@ -15,8 +15,6 @@ from contract.caches import CACHES, appending, contiguous_cache, paged_cache, ro
 from contract.calls import MIXED, NAN, dense, fetch, function_for, launch, packed, paged, random_batch, run, to_device
 from contract.faults import CACHE_FAULTS, FAULTS
 from contract.formula import assert_right, check
-from harken._control import RESERVE
-from harken._frameworks import PyTorch
 
 NATIVE = ("hopper", "ampere", "portable")
 BUSY_CYCLES = 400_000_000  # About 0.2 s.
@@ -267,30 +265,6 @@ def test_two_graphs_and_eager_calls_run_at_once(gpu, lengths):
                 misses.append((call["out"] != right).any())
     torch.cuda.synchronize()
     assert not torch.stack(misses).any()
-
-
-def test_a_graph_captured_after_the_reserve_of_control_blocks_runs_out(gpu):
-    batch = random_batch(gpu, BUSY_BATCH[:20])
-    right = check(gpu, batch).out
-    call = to_device(gpu, packed(batch))
-    graphs = [torch.cuda.CUDAGraph() for _ in range(3 * RESERVE + 1)]
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for graph in graphs:
-            graph.capture_begin()
-            harken.flash_attn_varlen_func(**call)
-            graph.capture_end()
-    for graph in (graphs[0], graphs[-1], graphs[-1]):
-        call["out"].fill_(NAN)
-        graph.replay()
-        assert torch.equal(call["out"].cpu(), right)
-
-
-def test_control_blocks_stay_out_of_a_graph_s_pool(gpu):
-    pool, framework = torch.cuda.MemPool(), PyTorch()
-    with torch.cuda.use_mem_pool(pool):
-        assert framework.control(0, torch.cuda.current_stream().cuda_stream, 0)
-    assert not pool.snapshot()
 
 
 def test_another_framework_s_tensors(gpu):

@@ -29,7 +29,7 @@ class CpuKernel : public testing::TestWithParam<std::tuple<InstructionSet, harke
   const Kernel& kernel = *std::get<0>(GetParam()).kernel;
 
   std::pair<Values, Values> results_on(const Problem& problem, int threads) {
-    return results(problem, [&](const Problem& whole) { forward(whole, {}, kernel, threads); });
+    return results(problem, [&](const Problem& whole) { forward(whole, {}, kernel, threads, no_interrupt); });
   }
 
   void expect_right_at_any_thread_count(const Problem& problem) {
@@ -41,7 +41,7 @@ class CpuKernel : public testing::TestWithParam<std::tuple<InstructionSet, harke
   void expect_right_gradients_at_any_thread_count(Problem problem, const Dropout& dropout = {}) {
     problem.out = unwritten(1, problem.q.rows, problem.q.heads, problem.v.columns, dtype);
     problem.lse = unwritten(1, problem.q.rows, problem.q.heads, 1, HARKEN_FLOAT32);
-    forward(problem, dropout, kernel, 2);
+    forward(problem, dropout, kernel, 2, no_interrupt);
     Gradients gradients;
     gradients.dout = random_rows(1, problem.q.rows, problem.q.heads, problem.v.columns, dtype);
     gradients.dlse = random_rows(1, problem.q.rows, problem.q.heads, 1, HARKEN_FLOAT32);
@@ -57,10 +57,10 @@ class CpuKernel : public testing::TestWithParam<std::tuple<InstructionSet, harke
                          values_of(dsink, HARKEN_FLOAT32)};
     };
     const auto want = gradients_from([&] { judge.trainer()->backward(problem, dropout, gradients, {}); });
-    const auto got = gradients_from([&] { backward(problem, dropout, gradients, kernel, 1); });
+    const auto got = gradients_from([&] { backward(problem, dropout, gradients, kernel, 1, no_interrupt); });
     for (size_t index = 0; index < want.size(); ++index)
       expect_close(got[index], want[index], static_cast<int32_t>(want[index].size()));
-    EXPECT_TRUE(gradients_from([&] { backward(problem, dropout, gradients, kernel, 7); }) == got);
+    EXPECT_TRUE(gradients_from([&] { backward(problem, dropout, gradients, kernel, 7, no_interrupt); }) == got);
   }
 };
 
@@ -105,7 +105,7 @@ TEST_P(CpuKernel, DropoutAndItsMask) {
       results(problem, [&](const Problem& all) { judge.trainer()->forward_with_dropout(all, dropout, {}); });
   const Values want_mask = values_of(dropout.s_dmask, dtype);
   dropout.s_dmask = like(dropout.s_dmask, dtype);
-  const auto got = results(problem, [&](const Problem& all) { forward(all, dropout, kernel, 3); });
+  const auto got = results(problem, [&](const Problem& all) { forward(all, dropout, kernel, 3, no_interrupt); });
   expect_close(got.first, want.first, 8);
   expect_close(values_of(dropout.s_dmask, dtype), want_mask, 601);
 }

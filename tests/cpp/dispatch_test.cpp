@@ -22,7 +22,7 @@ class MockPlatform : public Platform {
   MOCK_METHOD(std::optional<std::string>, device_name, (int32_t), (const, override));
   MOCK_METHOD(uint64_t, capture_id, (int32_t, void*), (const, override));
   MOCK_METHOD(void, copy_to_host, (int32_t, void*, void*, const void*, size_t), (const, override));
-  MOCK_METHOD(void*, borrow, (int32_t, void*, size_t, size_t), (const, override));
+  MOCK_METHOD(void*, borrow, (int32_t, void*, size_t), (const, override));
   // NOLINTNEXTLINE(bugprone-exception-escape): a mock throws only if a test tells it to.
   MOCK_METHOD(void, give_back, (int32_t, void*, void*), (const, noexcept, override));
 };
@@ -152,26 +152,26 @@ TEST_F(Dispatch, UnknownNameListsTheKnown) {
 TEST_F(Dispatch, PassesOnTheCallersOwnScratch) {
   best.workspace = call.context.workspace_bytes = 64;
   call.context.workspace = memory.data();
-  EXPECT_CALL(best, forward(_, FieldsAre(stream, control.data(), memory.data())));
+  EXPECT_CALL(best, forward(_, FieldsAre(stream, control.data(), memory.data(), _)));
   run();
   call.context.workspace_bytes = 63;
   expect_failure(HARKEN_INVALID_ARGUMENT, "workspace has 63 bytes; expected at least 64");
 }
 
-TEST_F(Dispatch, BorrowsControlAndWorkspaceInOnePiece) {
+TEST_F(Dispatch, BorrowsAWorkspaceAndLeavesTheControlBlockToTheProvider) {
   best.workspace = 64;
   call.context.control = nullptr;
   const testing::InSequence in_order;
-  EXPECT_CALL(platform, borrow(kDevice, stream, memory.size(), HARKEN_CONTROL_BYTES)).WillOnce(Return(memory.data()));
-  EXPECT_CALL(best, forward(_, FieldsAre(stream, memory.data(), &memory[HARKEN_CONTROL_BYTES])));
+  EXPECT_CALL(platform, borrow(kDevice, stream, 64)).WillOnce(Return(memory.data()));
+  EXPECT_CALL(best, forward(_, FieldsAre(stream, nullptr, memory.data(), _)));
   EXPECT_CALL(platform, give_back(kDevice, stream, memory.data()));
   run();
 }
 
 TEST_F(Dispatch, GivesBackAfterAFailedLaunch) {
   best.workspace = 64;
-  EXPECT_CALL(platform, borrow(kDevice, stream, 64, 0)).WillOnce(Return(memory.data()));
-  EXPECT_CALL(best, forward(_, FieldsAre(stream, control.data(), memory.data())))
+  EXPECT_CALL(platform, borrow(kDevice, stream, 64)).WillOnce(Return(memory.data()));
+  EXPECT_CALL(best, forward(_, FieldsAre(stream, control.data(), memory.data(), _)))
       .WillOnce(testing::Throw(Failure(HARKEN_RUNTIME_ERROR, "launch failed")));
   EXPECT_CALL(platform, give_back(kDevice, stream, memory.data()));
   expect_failure(HARKEN_RUNTIME_ERROR, "launch failed");
@@ -247,9 +247,9 @@ TEST_F(CacheDispatch, TurnedQueriesFollowTheProvidersOwnWorkspace) {
   best.workspace = 100;
   const auto has_turned_queries = testing::Field(&Problem::q, testing::Field(&Rows::data, &memory[128]));
   const testing::InSequence in_order;
-  EXPECT_CALL(platform, borrow(kDevice, stream, 128 + kQueryBytes, 0)).WillOnce(Return(memory.data()));
+  EXPECT_CALL(platform, borrow(kDevice, stream, 128 + kQueryBytes)).WillOnce(Return(memory.data()));
   EXPECT_CALL(best, append(has_turned_queries, _, stream));
-  EXPECT_CALL(best, forward(has_turned_queries, FieldsAre(stream, control.data(), memory.data())));
+  EXPECT_CALL(best, forward(has_turned_queries, FieldsAre(stream, control.data(), memory.data(), _)));
   EXPECT_CALL(platform, give_back(kDevice, stream, memory.data()));
   run_step();
 }

@@ -127,13 +127,9 @@ Error_t MemcpyAsync(void* to, const void* from, size_t bytes, MemcpyKind /*kind*
   return std::memcpy(to, from, bytes), Success;
 }
 
-Error_t MemsetAsync(void* to, int value, size_t bytes, Stream_t /*stream*/) {
-  return std::memset(to, value, bytes), Success;
-}
-
 // Full of NaN, as a kernel may not count on what it finds.
-Error_t MallocAsync(void** memory, size_t bytes, Stream_t stream) {
-  return MemsetAsync(*memory = new char[bytes], 0xff, bytes, stream);
+Error_t MallocAsync(void** memory, size_t bytes, Stream_t /*stream*/) {
+  return std::memset(*memory = new char[bytes], 0xff, bytes), Success;
 }
 
 Error_t FreeAsync(void* memory, Stream_t /*stream*/) { return delete[] static_cast<char*>(memory), Success; }

@@ -65,7 +65,6 @@ Error_t SetDevice(int device);
 Error_t StreamGetCaptureInfo(Stream_t stream, StreamCaptureStatus* status, unsigned long long* id);
 Error_t StreamSynchronize(Stream_t stream);
 Error_t MemcpyAsync(void* to, const void* from, size_t bytes, MemcpyKind kind, Stream_t stream);
-Error_t MemsetAsync(void* to, int value, size_t bytes, Stream_t stream);
 Error_t MallocAsync(void** memory, size_t bytes, Stream_t stream);
 Error_t FreeAsync(void* memory, Stream_t stream);
 

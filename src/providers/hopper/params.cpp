@@ -1,10 +1,8 @@
 #include "providers/hopper/params.hpp"
 
-#include <cudaTypedefs.h>
-
 #include <numeric>
 
-#include "gpu/platform.hpp"
+#include "gpu/driver.hpp"
 
 namespace harken::hopper {
 namespace {
@@ -14,17 +12,6 @@ using cuda::is_compact;
 
 constexpr int64_t kElementBytes = 2;
 constexpr int kSwizzleRows = 8;
-
-// Found at run time, so that the library loads without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 encoder() {
-  static const auto kEncoder = [] {
-    void* function = nullptr;
-    gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-               "finding the tensor map encoder");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  return kEncoder;
-}
 
 // A map's bounds are its tensor's, but a box must end where its sequence does. So the row axis appears twice, as
 // (row in the box, row), with the base moved one box back. A box at (box_rows - n, first + n) then starts at row
@@ -45,9 +32,10 @@ bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t 
   // Memory gives a row's two slabs faster if the first brings the second. A narrower row would bring another head's.
   const auto promotion = streams && rows.columns % (2 * kSlabColumns) == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, static_cast<char*>(rows.data) - box_rows * row_bytes,
-                   extents.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  const auto encode = HARKEN_DRIVER(cuTensorMapEncodeTiled, 12000);
+  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, static_cast<char*>(rows.data) - box_rows * row_bytes,
+                extents.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 // `box_rows` is zero where no box fits the tile.

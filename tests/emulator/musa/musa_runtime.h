@@ -28,7 +28,6 @@ inline musaError_t musaSetDevice(int) { return musaSuccess; }
 inline musaError_t musaMalloc(void** memory, size_t bytes) { return *memory = new char[bytes], note("malloc "); }
 inline musaError_t musaFree(void* memory) { return delete[] static_cast<char*>(memory), note("free "); }
 inline musaError_t musaStreamSynchronize(musaStream_t) { return note("wait "); }
-inline musaError_t musaMemsetAsync(void*, int, size_t, musaStream_t) { return musaSuccess; }
 inline musaError_t musaMemcpyAsync(void*, const void*, size_t, musaMemcpyKind, musaStream_t) { return musaSuccess; }
 musaError_t musaLaunchKernel(const void*, unsigned, unsigned, void**, size_t, musaStream_t);
 

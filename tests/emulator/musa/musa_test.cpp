@@ -9,7 +9,7 @@ namespace {
 int stream;
 
 TEST(Musa, ScratchMemoryIsFreedOnlyAfterItsStreamHasFinished) {
-  platform().give_back(0, &stream, platform().borrow(0, &stream, 64, 0));
+  platform().give_back(0, &stream, platform().borrow(0, &stream, 64));
   EXPECT_EQ(musa_calls, "malloc wait free ");
 }
 
