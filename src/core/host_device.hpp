@@ -32,6 +32,15 @@ HARKEN_HOST_DEVICE constexpr T divide_up(T count, T divisor) {
   return count == 0 ? 0 : (count - 1) / divisor + 1;
 }
 
+// To a few last places. An exact division is a subroutine on a GPU.
+HARKEN_HOST_DEVICE float quick_quotient(float dividend, float divisor) {
+#if defined(__CUDA_ARCH__)
+  return __fdividef(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
+}
+
 // For a value above zero.
 HARKEN_HOST_DEVICE int floor_log2(uint32_t value) {
 #if defined(__CUDA_ARCH__)

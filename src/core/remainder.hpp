@@ -24,13 +24,15 @@ template <typename Bits>
 }
 
 // The bits of a float32 near the unrounded one, from those of the element, widened. Only a normal element has its last
-// bit where the window starts.
+// bit where the window starts. No rounding drops a whole place, so that is ignored, and a remainder of 0 changes
+// nothing.
 template <typename Bits>
 [[gnu::always_inline]] HARKEN_HOST_DEVICE Bits with_remainder(Bits rounded, Bits remainder, bool is_fp16) {
   const int shift = remainder_shift(is_fp16);
   const uint32_t least_normal = (is_fp16 ? 127U - 14 : 1U) << 23, infinity = 255U << 23;
-  const Bits steps = ((remainder - (rounded >> shift) + 128) & 255) - 128;
-  return (rounded & 0x7fffffff) - least_normal < infinity - least_normal ? rounded + (steps << shift) : rounded;
+  const Bits biased_steps = (remainder - (rounded >> shift) + 128) & 255;
+  const auto is_normal = (rounded & 0x7fffffff) - least_normal < infinity - least_normal;
+  return is_normal && biased_steps != 0 ? rounded + ((biased_steps - 128) << shift) : rounded;
 }
 
 }  // namespace harken

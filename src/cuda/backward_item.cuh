@@ -26,6 +26,17 @@ HARKEN_DEVICE BackwardItem draw_item(const Backward& backward) {
   return backward_item(problem, tile, {Config::kRows, Config::kKeys, 0}, number % backward.parts, backward.parts);
 }
 
+// By one thread. `item` may be `last`, which before a block's first item is empty.
+template <typename Config>
+HARKEN_DEVICE void write_next_item(const Backward& backward, const BackwardItem& last, BackwardItem& item) {
+  if (last.has_sequel()) {
+    item = last;
+    item.become_sequel(most_steps(backward.problem.dtype, Config::kRows));
+  } else {
+    item = draw_item<Config>(backward);
+  }
+}
+
 // The rows of q, dout and dq that a step works on.
 template <typename Config>
 struct Step {
@@ -49,20 +60,52 @@ struct Step {
 
 HARKEN_DEVICE void end_turn(uint32_t* turn) { count_release(turn, UINT32_MAX); }
 
+// Adds what this warp stored after the block's last item. `first` is this lane's first column.
+template <typename Element, int kValues>
+HARKEN_DEVICE void add_stored(const Rows& gradient, const Rows& sums, const BackwardItem& item, int key, int first,
+                              float (&values)[kValues]) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int64_t own_row = int64_t{item.sequence.k_begin} + item.keys.begin + key + 8 * row;
+    const int columns = key + 8 * row < item.keys.size() ? gradient.columns - first : 0;
+    const auto add = [&](auto read) {
+#pragma unroll
+      for (int matrix = 0; matrix < kValues / 4; ++matrix) {
+        const float2 stored = 8 * matrix < columns ? read(8 * matrix) : float2{};
+        values[4 * matrix + 2 * row] += stored.x;
+        values[4 * matrix + 2 * row + 1] += stored.y;
+      }
+    };
+    if (sums.data != nullptr) {
+      const float* from = static_cast<const float*>(sums.data) + first +
+                          sums.offset(item.part * gradient.pages + item.sequence.k_page, own_row, item.kv_head);
+      add([=](int later) { return *reinterpret_cast<const float2*>(from + later); });
+    } else {
+      const uint16_t* from = static_cast<const uint16_t*>(gradient.data) + first +
+                             gradient.offset(item.sequence.k_page, own_row, item.kv_head);
+      add([=](int later) { return unpack<Element>(*reinterpret_cast<const uint32_t*>(from + later)); });
+    }
+  }
+  __syncwarp();  // Lanes store each other's columns.
+}
+
 // A warp's 16 keys of dk or else dv, from `column` on. `key` is this lane's first in the item's tile.
 template <typename Element, int kValues>
 HARKEN_DEVICE void store_key_gradient(const Backward& backward, const BackwardItem& item, bool is_dk, int key,
-                                      int column, const float (&values)[kValues]) {
+                                      int column, float (&values)[kValues]) {
   const Rows& gradient = is_dk ? backward.gradients.dk : backward.gradients.dv;
   const Rows& sums = is_dk ? backward.dk_sums : backward.dv_sums;
   const float factor =
       is_dk ? backward.problem.scale : backward.dropout_gain / (1 << weight_shift(std::is_same_v<Element, __half>));
   const int lane = lane_index();
 #pragma unroll
+  for (float& value : values) value *= factor;
+  if (uniform(item.goes_on)) add_stored<Element>(gradient, sums, item, key, column + lane % 4 * 2, values);
+#pragma unroll
   for (int row = 0; row < 2; ++row) {
     const bool live = key + 8 * row < item.keys.size();
     const int64_t own_row = int64_t{item.sequence.k_begin} + item.keys.begin + key + 8 * row;
-    const auto at = [&](int matrix, int i) { return values[4 * matrix + 2 * row + i] * factor; };
+    const auto at = [&](int matrix, int i) { return values[4 * matrix + 2 * row + i]; };
     if (sums.data != nullptr) {
       const int first = column + lane % 4 * 2, columns = live ? sums.columns - first : 0;
       float* to = static_cast<float*>(sums.data) + first +

@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     prepare(const __grid_constant__ Backward backward, const PieceTensor out, const PieceTensor dout) {
   if (blockIdx.x == 0) list_key_tiles(backward);
   for_pieces(out.rows, [&](gpu::HeadRow place, int column) {
-    const Piece own_out = out.read(place, column), own_dout = dout.read(place, column);
+    const Piece own_out = out.read_refined(backward.problem.out_remainder, place, column);
+    const Piece own_dout = dout.read(place, column);
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum = fmaf(own_out.values[i], own_dout.values[i], sum);

@@ -57,8 +57,23 @@ struct alignas(16) BackwardItem {
   Range steps;
   Range unmasked;  // The steps in which every query sees every key of a whole tile.
   int32_t kv_head;
-  int32_t part;  // Which share of the tile's steps these are.
+  int32_t part;        // Which share of the tile's steps these are.
+  int32_t first_step;  // Of that share. If it is before `steps`, the block's next item goes on with it.
+  bool goes_on;        // From the block's last item, to whose dk and dv it adds its own.
+
+  HARKEN_HOST_DEVICE bool has_sequel() const { return first_step < steps.begin; }
+
+  HARKEN_HOST_DEVICE void become_sequel(int32_t most_steps) {
+    steps = {larger(steps.begin - most_steps, first_step), steps.begin};
+    goes_on = true;
+  }
 };
+
+// As in the forward pass, the tensor cores' truncation limits the terms of one sum: see most_chunk_keys. A gradient's
+// bound is wider, and has room for rounding the sum once more for each such run of rows.
+HARKEN_HOST_DEVICE constexpr int32_t most_steps(harken_dtype dtype, int32_t tile_rows) {
+  return (dtype == HARKEN_FLOAT16 ? 1 << 17 : 1 << 19) / tile_rows;
+}
 
 HARKEN_HOST_DEVICE BackwardItem backward_item(const Problem& problem, KeyTile tile, const BackwardTiling& tiling,
                                               uint32_t part, uint32_t parts) {
@@ -75,12 +90,15 @@ HARKEN_HOST_DEVICE BackwardItem backward_item(const Problem& problem, KeyTile ti
   // Rows past the last query are zeros, which need no mask.
   const Range unmasked = {divide_up(last.begin, tiling.rows) * group,
                           first.end == sequence.q_len ? end : first.end / tiling.rows * group};
+  const int32_t own_begin = larger(own_end - share, begin);
   return {.sequence = sequence,
           .keys = {first_key, first_key + keys},
-          .steps = {larger(own_end - share, begin), own_end},
+          .steps = {larger(own_end - most_steps(problem.dtype, tiling.rows), own_begin), own_end},
           .unmasked = keys == tiling.keys ? unmasked : Range{},
           .kv_head = tile.kv_head,
-          .part = static_cast<int32_t>(part)};
+          .part = static_cast<int32_t>(part),
+          .first_step = own_begin,
+          .goes_on = false};
 }
 
 // The steps in which some query sees one of `keys`, which count from the item's first key.

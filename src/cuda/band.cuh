@@ -1,7 +1,7 @@
 // A lane's two rows of a band: what their place in the sequence does to their scores, and where their results go.
 #pragma once
 
-#include "cuda/epilogue.cuh"
+#include "cuda/remainder.cuh"
 
 namespace harken::cuda {
 
@@ -79,6 +79,10 @@ class Band {
     wait_for_product();
 #pragma unroll
     for (int row = 0; row < 2; ++row) store_row<Config>(launch_, staging, out, row, to[row]);
+    if (keeps_remainder<Config>(launch_)) {
+      store_remainders<Config>(launch_, staging, out, {launch_, item_, index_, unit_row(0), to[0], column},
+                               {launch_, item_, index_, unit_row(1), to[1], column});
+    }
   }
 
  private:

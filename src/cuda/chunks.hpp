@@ -11,20 +11,21 @@
 
 namespace harken::cuda {
 
-// Chunks are 2^shift tiles wide, counted from the first key. Growing ones double in width every 8 after the first 16.
+// Chunks are 2^shift tiles wide, counted from the first key. After the first 16 they double in width every 8,
+// up to `most_doublings` times.
 class Chunks {
  public:
   Chunks() = default;
-  HARKEN_HOST_DEVICE Chunks(int shift, bool growing) : shift_(shift), growing_(growing) {}
+  HARKEN_HOST_DEVICE Chunks(int shift, int most_doublings) : shift_(shift), most_doublings_(most_doublings) {}
 
   HARKEN_HOST_DEVICE int32_t of_tile(int32_t tile) const {
     const int32_t step = tile >> shift_;
-    const int doublings = growing_ ? floor_log2(step | 8) - 3 : 0;
+    const int doublings = smaller(floor_log2(step | 8) - 3, most_doublings_);
     return 8 * doublings + (step >> doublings);
   }
 
   HARKEN_HOST_DEVICE int32_t first_tile(int32_t chunk) const {
-    const int doublings = growing_ ? larger(chunk / 8 - 1, 0) : 0;
+    const int doublings = clamped(chunk / 8 - 1, 0, most_doublings_);
     return (chunk - 8 * doublings) << doublings << shift_;
   }
 
@@ -37,7 +38,7 @@ class Chunks {
 
  private:
   int shift_ = 30;  // One chunk.
-  bool growing_ = false;
+  int most_doublings_ = 0;
 };
 
 // The narrowest chunk: the fold after it must stay small beside its work.
@@ -51,21 +52,42 @@ HARKEN_HOST_DEVICE constexpr uint32_t least_keys_to_cut(uint32_t chunk_keys, boo
 // Under token invariance prefill is cut too, and a fold of 128 rows takes as long as 256 keys do.
 inline constexpr uint32_t kLeastTokenChunkKeys = 2048;
 
+// Tensor cores truncate as they accumulate, so where a column's values share a sign their sum is too small, by this
+// share for each key. A Hopper chip adds 16 products at a time. It cuts each to a quarter of the sum's last place and
+// the new sum to a whole one, which loses 16/8 + 3/8 places. A place averages 0.36 * 2^-23 of a steadily growing sum's
+// end.
+inline constexpr float kLossPerKey = (16.0F / 8 + 3.0F / 8) / 16 * 0.36F * 0x1p-23F;
+
+// Folds round to nearest, so these widths keep that loss far under the type's bound, however long the row.
+HARKEN_HOST_DEVICE constexpr uint32_t most_chunk_keys(bool is_fp16) { return is_fp16 ? 1 << 14 : 1 << 15; }
+
+// About how many of a row's keys share a chunk with one of them, on average, if the sequence's keys end in the last of
+// `chunks` equal chunks.
+HARKEN_HOST_DEVICE float typical_chunk_keys(Range keys, uint32_t k_len, uint32_t chunks, uint32_t tile_keys) {
+  const int shift = ceil_log2(divide_up(k_len, tile_keys)) - ceil_log2(chunks);
+  const auto all = static_cast<float>(keys.size()), width = static_cast<float>(tile_keys << shift);
+  if (all <= width) return all;
+  const auto last = static_cast<float>(keys.end - (keys.end / tile_keys >> shift << shift) * tile_keys);
+  return width - quick_quotient(last * (width - last), all);
+}
+
 HARKEN_HOST_DEVICE Range tiles_in_use(const Sequence& sequence, const Window& window, uint32_t tile_keys) {
   return tiles_holding(sequence.keys_in_use(window), tile_keys);
 }
 
 // For a sequence with queries. The constants are part of the arithmetic, so none comes from the device.
 HARKEN_HOST_DEVICE Chunks chunks_of(const Problem& problem, const Sequence& sequence, uint32_t group_size,
-                                    uint32_t tile_keys) {
+                                    uint32_t tile_keys, uint32_t most_keys) {
   const auto shift_for = [=](uint32_t keys) { return ceil_log2(divide_up(keys, tile_keys)); };
   if (problem.invariance == HARKEN_INVARIANCE_TOKEN) {
     // Positions and options only. Growing chunks would outgrow a window, and leave it in one piece.
     const bool windowed = problem.window.left < (1 << 16);
-    return {shift_for(larger<uint32_t>(kLeastTokenChunkKeys, windowed ? problem.window.left / 8 : 0)), !windowed};
+    return {shift_for(larger<uint32_t>(kLeastTokenChunkKeys, windowed ? problem.window.left / 8 : 0)),
+            windowed ? 0 : floor_log2(most_keys / kLeastTokenChunkKeys)};
   }
 
-  // Enough chunks that the sequence alone makes about kItems items, but no more than kItems / 2 to fold.
+  // Enough chunks that the sequence alone makes about kItems items, but no more than kItems / 2 to fold, unless
+  // they would be too wide.
   constexpr uint32_t kItems = 128;
   const uint32_t rows = sequence.q_len * group_size;
   const uint32_t units = smaller<uint32_t>(problem.k.heads, kItems) * smaller(divide_up(rows, 128U), kItems);
@@ -73,8 +95,14 @@ HARKEN_HOST_DEVICE Chunks chunks_of(const Problem& problem, const Sequence& sequ
   // A fold's cost grows with the rows. Few KV heads make few items, so they are worth more folds.
   const uint32_t cheap_rows = units <= 4 ? 16 : 8;
   const uint32_t least_keys = kLeastChunkKeys * (rows <= cheap_rows ? 1 : rows <= kMostDecodeRows ? 2 : 4);
-  if (units > kItems / 2 || keys < least_keys_to_cut(least_keys, rows <= kMostDecodeRows)) return {};
-  return {shift_for(larger(least_keys, divide_up(keys, kItems) * larger(units, 2U))), false};
+  const bool fills_device = units > kItems / 2;
+  const uint32_t reach = static_cast<uint32_t>(problem.window.left) + static_cast<uint32_t>(problem.window.right);
+  if (fills_device ? smaller(keys, reach) <= most_keys
+                   : keys < least_keys_to_cut(least_keys, rows <= kMostDecodeRows)) {
+    return {};
+  }
+  const uint32_t wanted_keys = fills_device ? most_keys : divide_up(keys, kItems) * larger(units, 2U);
+  return {shift_for(clamped(wanted_keys, least_keys, most_keys)), 0};
 }
 
 // Partial results wait in granules of 8 rows: their unnormalised output in fp32, then a line for their softmax state.

@@ -1,12 +1,15 @@
 #include "cuda/launch.hpp"
 
+#include "gpu/platform.hpp"
+
 namespace harken::cuda {
 namespace {
 
 EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
   if (problem.ragged()) return {};
   const Sequence sequence = dense_sequence(problem, 0);
-  const Chunks chunks = chunks_of(problem, sequence, problem.group_size(), tiling.keys);
+  const Chunks chunks =
+      chunks_of(problem, sequence, problem.group_size(), tiling.keys, most_chunk_keys(problem.dtype == HARKEN_FLOAT16));
   if (chunks.covering(tiles_in_use(sequence, problem.window, tiling.keys)).size() > 1) return {};
   const uint32_t units = static_cast<uint32_t>(problem.sequences) * problem.k.heads;
   const uint32_t row_tiles = count_row_tiles(sequence.q_len, problem.group_size(), tiling.rows);
@@ -29,7 +32,8 @@ Launch::Launch(const Problem& problem, const Dropout& dropout, const Tiling& til
       even_batch(plan_even_batch(problem, tiling)),
       out_aligned(is_aligned(problem.out)),
       dropout(dropout),
-      dropout_gain(dropout.gain()) {}
+      dropout_gain(dropout.gain()),
+      loss_per_key(gpu::gpus()[problem.device.index].capability == 90 ? kLossPerKey : 0) {}
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {
   if (problem.capacity() < least_keys_to_cut(kLeastChunkKeys, true) || plan_even_batch(problem, tiling).items > 0)

@@ -39,6 +39,7 @@ struct Launch {
   bool out_aligned;
   Dropout dropout;
   float dropout_gain;
+  float loss_per_key;  // kLossPerKey, on the chips where it has been measured.
 };
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling);

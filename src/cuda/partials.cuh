@@ -1,7 +1,7 @@
 // A band's results over some chunks, on their way through the workspace.
 #pragma once
 
-#include "cuda/epilogue.cuh"
+#include "cuda/remainder.cuh"
 
 namespace harken::cuda {
 
@@ -92,6 +92,13 @@ class Partials {
       for (int i = 0; i < kWarpGroups; ++i) {
         store_pair<Config>(launch_, to, 64 * i, sums[i].x, sums[i].y);
         store_pair<Config>(launch_, to, 64 * i + 8, sums[i].z, sums[i].w);
+      }
+      if (!keeps_remainder<Config>(launch_)) continue;
+      const RemainderRow<Config> remainder(launch_, item_, band_, first_row() + row, to, warp * 16 + lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kWarpGroups; ++i) {
+        remainder.store_pair(64 * i, sums[i].x, sums[i].y);
+        remainder.store_pair(64 * i + 8, sums[i].z, sums[i].w);
       }
     }
   }

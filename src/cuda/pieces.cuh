@@ -2,6 +2,7 @@
 // bits.
 #pragma once
 
+#include "core/remainder.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ptx.cuh"
 #include "gpu/row_kernel.cuh"
@@ -33,6 +34,25 @@ class PieceTensor {
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) piece.values[i] = is_fp16_ ? gpu::Float16::decode(bits.bits[i]) : bits.get(i);
+    return piece;
+  }
+
+  // For `out`, whose remainder may be null.
+  HARKEN_DEVICE Piece read_refined(const uint8_t* remainder, gpu::HeadRow place, int column) const {
+    uint64_t bytes = 0;
+    if (remainder != nullptr && column < rows.columns) {
+      remainder += rows.contiguous_offset(place.page, place.row, place.head) + column;
+      if (aligned_) bytes = *reinterpret_cast<const uint64_t*>(remainder);
+#pragma unroll 1
+      for (int i = 0; !aligned_ && i < smaller(rows.columns - column, 8); ++i) bytes |= uint64_t{remainder[i]} << 8 * i;
+    }
+    Piece piece = read(place, column);
+    if (remainder == nullptr) return piece;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto byte = static_cast<uint32_t>(bytes >> 8 * i);
+      piece.values[i] = __uint_as_float(with_remainder(__float_as_uint(piece.values[i]), byte, is_fp16_));
+    }
     return piece;
   }
 

@@ -194,6 +194,13 @@ HARKEN_DEVICE void store_global_16_if(bool condition, void* to, uint4 value) {
       : "memory");
 }
 
+HARKEN_DEVICE void store_global_8_if(bool condition, void* to, uint2 value) {
+  asm volatile("{\n.reg .pred store;\nsetp.ne.b32 store, %0, 0;\n@store st.global.v2.b32 [%1], {%2, %3};\n}" ::"r"(
+                   static_cast<int>(condition)),
+               "l"(to), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
 // These leave `value` alone unless `condition` holds. The compiler would branch, and work out each address anew.
 HARKEN_DEVICE void load_past_l1_if(bool condition, const void* from, float2& value) {
   asm volatile("{\n.reg .pred load;\nsetp.ne.b32 load, %2, 0;\n@load ld.global.cg.v2.f32 {%0, %1}, [%3];\n}"

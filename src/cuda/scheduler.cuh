@@ -52,7 +52,7 @@ struct Assignment {
 
 // Run by one whole warp. A block takes items from one queue until none is left, and then from the other. A queue is
 // walked once per cost class, 32 sequences at a time; a block's item numbers only grow, so the walk never goes back.
-template <int kTileRows, int kTileKeys, typename Survey>
+template <int kTileRows, int kTileKeys, uint32_t kMostChunkKeys, typename Survey>
 class Scheduler {
   static constexpr bool kSorted = Survey::kSorted;
 
@@ -204,7 +204,7 @@ class Scheduler {
     plan.row_tiles = count_row_tiles(sequence.q_len, group_.divisor(), kTileRows);
     plan.tail_units =
         kSorted ? 1 : count_tail_units(sequence, problem_.window, problem_.k.heads, plan.row_tiles, gridDim.x);
-    plan.chunks = chunks_of(problem_, sequence, group_.divisor(), kTileKeys);
+    plan.chunks = chunks_of(problem_, sequence, group_.divisor(), kTileKeys, kMostChunkKeys);
     plan.split = {.chunks = plan.chunks.covering(tiles_in_use(sequence, problem_.window, kTileKeys))};
   }
 

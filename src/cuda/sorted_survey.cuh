@@ -7,7 +7,7 @@
 
 namespace harken::cuda {
 
-template <int kTileRows, int kTileKeys>
+template <int kTileRows, int kTileKeys, uint32_t kMostChunkKeys>
 class SortedSurvey {
  public:
   static constexpr bool kSorted = true;
@@ -25,7 +25,7 @@ class SortedSurvey {
     const bool exists = threadIdx.x < static_cast<uint32_t>(problem.sequences);
     const Sequence sequence = exists ? resolve_sequence(problem, static_cast<int32_t>(threadIdx.x)) : Sequence{};
     const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
-    const uint32_t chunk_cost = chunks_of(problem, sequence, group.divisor(), kTileKeys).first_tile(1);
+    const uint32_t chunk_cost = chunks_of(problem, sequence, group.divisor(), kTileKeys, kMostChunkKeys).first_tile(1);
     const uint32_t warps_cost = __reduce_add_sync(kAllLanes, load.units * load.cost);
     const uint32_t warps_signs = __reduce_or_sync(
         kAllLanes, (sequence.fault != Fault::kNone ? kBadLength : 0) | (load.queue != kDecodeQueue ? kPrefill : 0));

@@ -91,14 +91,10 @@ def without_padding(batch, call, found):
 
 
 def assert_close(target, batch, found, want):
-    """The contract bounds a call's whole gradients. Here each sequence must meet it too, lest a long one hide it.
-
-    That cannot be asked in 16 bits where there is one key: rounding the `out` given then costs the whole bound.
-    """
+    """The contract bounds a call's whole gradients. Here each sequence must meet it too, lest a long one hide it."""
     parts = {"the call": (slice(None), slice(None))}
-    for index, keys in enumerate(batch.k_lens):
-        if keys != 1 or target.dtype == torch.float32:
-            parts[f"sequence {index}"] = batch.q_rows(index), batch.k_rows(index)
+    for index in range(len(batch.k_lens)):
+        parts[f"sequence {index}"] = batch.q_rows(index), batch.k_rows(index)
     assert all(found[name].dtype == target.dtype for name in "qkv")
     for part, (queries, keys) in parts.items():
         floor = 0.1 * want["v"][keys].norm()

@@ -54,6 +54,26 @@ int check_item(const Problem& problem, const BackwardItem& item, std::map<int32_
   return covered;
 }
 
+TEST(BackwardItems, LeaveTheStepsThatOneSumCannotTakeToSequels) {
+  Problem problem;
+  problem.dtype = HARKEN_FLOAT16;
+  problem.q = {.pages = 1, .rows = 300'001, .heads = 3};
+  problem.k = {.pages = 1, .rows = 5, .heads = 1};
+  const int32_t most = most_steps(problem.dtype, kTiling.rows);
+  int32_t next = divide_up(problem.q.rows, kTiling.rows) * problem.q.heads;
+  for (const uint32_t part : {0, 1}) {
+    BackwardItem item = backward_item(problem, {0, 0, 0}, kTiling, part, 2);
+    for (bool is_first = true;; is_first = false, item.become_sequel(most)) {
+      EXPECT_EQ(item.goes_on, !is_first);
+      EXPECT_EQ(item.steps.end, next);
+      EXPECT_LE(item.steps.size(), most);
+      next = item.steps.begin;
+      if (!item.has_sequel()) break;
+    }
+  }
+  EXPECT_EQ(next, 0);
+}
+
 TEST(BackwardItems, CoverEachVisiblePairOnceAndTakeConsecutiveTurns) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 2000; ++trial) {

@@ -45,8 +45,8 @@ double utilisation(const Schedule& schedule, int threads) {
 
 TEST(CpuSchedule, ChunksAreWholeTilesAndCoverEveryKey) {
   EXPECT_EQ(Chunks::start(0), 0);
-  EXPECT_EQ(Chunks::start(160), int64_t{1} << 31);
-  for (int32_t chunk = 0; chunk < 160; ++chunk) {
+  EXPECT_EQ(Chunks::start(Chunks::of(INT32_MAX) + 1), int64_t{1} << 31);
+  for (int32_t chunk = 0; chunk <= Chunks::of(INT32_MAX); ++chunk) {
     EXPECT_EQ(Chunks::start(chunk) % kTileKeys, 0);
     EXPECT_EQ(Chunks::of(Chunks::start(chunk)), chunk);
     EXPECT_EQ(Chunks::of(Chunks::start(chunk + 1) - 1), chunk);

@@ -53,6 +53,5 @@ class Carrier:
     def remainder_for(self, out: Tensor, lse: Tensor) -> Tensor:
         """Chooses on the device, since the host must not wait."""
         is_own = (torch.cat(_signature_parts(out, lse), -1) == self._signatures).all(-1, keepdim=True)
-        # A remainder's top bit repeats its element's last one. With no other bit set, it leaves the element as it is.
-        low_bytes = out.unsqueeze(-1).view(torch.uint8)[..., 0]
-        return torch.where(is_own, self.remainder, low_bytes * 128)
+        words = self.remainder.view(torch.int64) if out.shape[-1] % 8 == 0 else self.remainder  # Bytes are slow.
+        return (words * is_own).view(torch.uint8)  # A remainder of 0 changes nothing.

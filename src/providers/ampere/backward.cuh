@@ -333,8 +333,9 @@ template <typename Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1) backward(const __grid_constant__ cuda::Backward params) {
   extern __shared__ __align__(128) char shared_bytes[];
   auto& shared = *reinterpret_cast<BackwardShared<Config>*>(shared_bytes);
+  if (threadIdx.x == 0) shared.item = {};
   while (true) {
-    if (threadIdx.x == 0) shared.item = cuda::draw_item<Config>(params);
+    if (threadIdx.x == 0) cuda::write_next_item<Config>(params, shared.item, shared.item);
     __syncthreads();
     if (shared.item.keys.empty()) return;
     KeyGradients<Config>(params, shared).run();

@@ -21,13 +21,15 @@ struct Config {
 
   static constexpr bool kGeneral = kKind == ampere::kGeneral;
   static constexpr bool kEven = kKind == ampere::kEven;
+  static constexpr bool kMayTrain = true;
   static constexpr bool kStoresMatrices = false;
   static constexpr int kSharedGranules = 0;  // They would cost an A100 its second block.
 
   static HARKEN_DEVICE int barrier_of_band(int /*band*/) { return 0; }
 
+  static constexpr uint32_t kMostChunkKeys = cuda::most_chunk_keys(std::is_same_v<Element, __half>);
   using Item = cuda::Item<kBands, kKeys>;
-  using Scheduler = cuda::Scheduler<kRows, kKeys, cuda::Survey<kRows, kKeys, kWarps, false>>;
+  using Scheduler = cuda::Scheduler<kRows, kKeys, kMostChunkKeys, cuda::Survey<kRows, kKeys, kWarps, false>>;
 };
 
 template <int kTileRows, int kTileColumns>

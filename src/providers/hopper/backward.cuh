@@ -14,10 +14,11 @@ class BackwardLoader {
       : params_(params), shared_(shared) {}
 
   HARKEN_DEVICE void run() {
+    if (cuda::lane_index() == 0) shared_.items[1] = {};
     for (Cursor<2> at;; at.advance()) {
       cuda::BackwardItem& item = shared_.items[at.stage()];
       shared_.item_ring.wait_empty(at);
-      if (cuda::lane_index() == 0) item = cuda::draw_item<Config>(params_);
+      if (cuda::lane_index() == 0) cuda::write_next_item<Config>(params_, shared_.items[at.stage() ^ 1], item);
       shared_.item_ring.full[at.stage()].arrive();
       if (cuda::uniform(item.keys.empty())) return cuda::wait_for_copies();
       // The first queries go before the keys, whose buffers are the last to be freed.

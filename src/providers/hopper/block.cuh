@@ -25,6 +25,7 @@ struct Config {
   static constexpr bool kGeneral = kKind == hopper::kGeneral;
   static constexpr bool kModifies = kKind >= kModifiedDecode;
   static constexpr bool kDecodes = decodes(kKind);
+  static constexpr bool kMayTrain = !kDecodes;
   static constexpr bool kLean = kDecodes || kKind == hopper::kLean;
   static constexpr int kHeadDim = kShape.head_dim;
   static constexpr int kHeadDimV = kShape.head_dim_v;
@@ -40,11 +41,12 @@ struct Config {
   static constexpr int kConsumerWarps = 4 * kConsumers;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
   static constexpr bool kStoresMatrices = true;
+  static constexpr uint32_t kMostChunkKeys = cuda::most_chunk_keys(std::is_same_v<Element, __half>);
   using Item = cuda::Item<kConsumers, kKeys>;
-  using Survey =
-      std::conditional_t<kDecodes, cuda::SortedSurvey<kRows, kKeys>, cuda::Survey<kRows, kKeys, kThreads / 32, kLean>>;
+  using Survey = std::conditional_t<kDecodes, cuda::SortedSurvey<kRows, kKeys, kMostChunkKeys>,
+                                    cuda::Survey<kRows, kKeys, kThreads / 32, kLean>>;
   static_assert(!kDecodes || kThreads == cuda::kKeptSequences);
-  using Scheduler = cuda::Scheduler<kRows, kKeys, Survey>;
+  using Scheduler = cuda::Scheduler<kRows, kKeys, kMostChunkKeys, Survey>;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
   // Asking for more than the block was launched with would wait for ever.

@@ -17,7 +17,7 @@ Kind kind_of(const Params& params, bool general) {
   if (general) return kGeneral;
   const Problem& problem = params.problem;
   const bool lean = params.even_batch.items == 0 && !params.may_gather && problem.sequences <= cuda::kKeptSequences;
-  const bool decodes = lean && seems_to_decode(problem);
+  const bool decodes = lean && seems_to_decode(problem) && problem.out_remainder == nullptr;
   if (cuda::needs_modifiers(problem)) return decodes ? kModifiedDecode : kModified;
   return decodes ? kDecode : lean ? kLean : kPlain;
 }

@@ -15,6 +15,7 @@ template <typename ElementType, ShortShape kShape>
 struct ShortConfig {
   using Element = ElementType;
   static constexpr bool kGeneral = false;
+  static constexpr bool kMayTrain = true;
   static constexpr bool kStoresMatrices = true;
   static constexpr int kHeadDim = kShape.head_dim;
   static constexpr int kHeadDimV = kShape.head_dim;

@@ -53,8 +53,9 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     int32_t chunk = item.chunks.begin;
     do {
       const Range seen = this->seen();
-      const int64_t end = item.chunks.empty() ? seen.end : smaller<int64_t>(Chunks::start(chunk + 1), seen.end);
-      walk(Base::tiles_of({larger(static_cast<int32_t>(Chunks::start(chunk)), seen.begin), static_cast<int32_t>(end)}));
+      const auto begin = static_cast<int32_t>(chunk_start(problem_, chunk));
+      const auto end = static_cast<int32_t>(smaller<int64_t>(chunk_start(problem_, chunk + 1), seen.end));
+      walk(Base::tiles_of({larger(begin, seen.begin), end}));
       total.fold(this->results_[0]);
     } while (++chunk < item.chunks.end);
     const Plan& plan = params_.plans[item.sequence.index];

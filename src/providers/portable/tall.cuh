@@ -43,32 +43,71 @@ class TallItem : public Attention<Type, kGroups, kTall> {
       : Base(params, shared.header, item), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
+    constexpr int32_t kChunkTiles = (1 << kWidestChunkBits) / kTileKeys;
+    // An index that the compiler cannot foresee keeps these in memory, which only very long rows then touch.
+    SetAside earlier[2][kOwnRows];
     const Range tiles = Base::tiles_of(this->seen());
 #pragma unroll 1
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      this->locate(tile, shared_.offsets);
-      __syncthreads();
-      Quads scores = {};
-#pragma unroll 1
-      for (int column = 0; column < problem_.q.columns; column += kSlice) score(column, scores);
-      __syncthreads();  // The weights take the place of Q and K.
-      float factors[kOwnRows];
+      take_tile(tile);
+      if (tile + 1 < tiles.end && (tile + 1) % kChunkTiles != 0) continue;
 #pragma unroll
-      for (int own = 0; own < kOwnRows; ++own) {
-        factors[own] = this->weigh(own, tile * kTileKeys, scores[own], shared_.averaging.weights);
-      }
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        if (group == 0 || group * kGroupColumns < problem_.v.columns) average(group, factors);
-      }
+      for (Result<kGroups>& result : this->results_) result.weight = sum_over_team(result.weight);
+      const int32_t chunk = tile / kChunkTiles;
+      if (chunk > WideChunks::of(this->seen().begin)) fold_into_own(earlier[chunk % 2]);
+      if (tile + 1 < tiles.end) set_aside(earlier[1 - chunk % 2]);
     }
-#pragma unroll
-    for (Result<kGroups>& result : this->results_) result.weight = sum_over_team(result.weight);
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) this->write(own, this->results_[own]);
   }
 
  private:
+  // A Result with no initial value, which would cost every item stores.
+  struct SetAside {
+    float largest, weight, sums[kGroups * kQuad];
+  };
+
+  __device__ __forceinline__ void set_aside(SetAside (&earlier)[kOwnRows]) {
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+      Result<kGroups>& result = this->results_[own];
+      earlier[own].largest = result.largest;
+      earlier[own].weight = result.weight;
+#pragma unroll
+      for (int i = 0; i < kGroups * kQuad; ++i) earlier[own].sums[i] = result.sums[i / kQuad][i % kQuad];
+      result = {};
+    }
+  }
+
+  __device__ __forceinline__ void fold_into_own(const SetAside (&earlier)[kOwnRows]) {
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+      Result<kGroups> total{earlier[own].largest, earlier[own].weight};
+#pragma unroll
+      for (int i = 0; i < kGroups * kQuad; ++i) total.sums[i / kQuad][i % kQuad] = earlier[own].sums[i];
+      total.fold(this->results_[own]);
+      this->results_[own] = total;
+    }
+  }
+
+  __device__ __forceinline__ void take_tile(int32_t tile) {
+    this->locate(tile, shared_.offsets);
+    __syncthreads();
+    Quads scores = {};
+#pragma unroll 1
+    for (int column = 0; column < problem_.q.columns; column += kSlice) score(column, scores);
+    __syncthreads();  // The weights take the place of Q and K.
+    float factors[kOwnRows];
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+      factors[own] = this->weigh(own, tile * kTileKeys, scores[own], shared_.averaging.weights);
+    }
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (group == 0 || group * kGroupColumns < problem_.v.columns) average(group, factors);
+    }
+  }
+
   __device__ __forceinline__ void score(int first_column, Quads& scores) {
     const Staging<Type, Queries> queries(problem_.q, params_.q_wide, shared_.header.q_offsets, first_column);
     const Staging<Type, Keys> keys(problem_.k, params_.k_wide, shared_.offsets.k, first_column);

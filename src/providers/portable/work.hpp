@@ -42,11 +42,18 @@ HARKEN_HOST_DEVICE int64_t unit_rows(const Problem& problem, const Sequence& seq
 // A chunk of keys is a softmax of its own, and chunks are folded in ascending order whoever walks them.
 using Chunks = Chunking<9, 5>;
 
-// Of a sequence of short tiles; empty if it is not cut. A tall tile has no registers for a fold, so under token
-// invariance, where both must agree, nothing is cut.
+// A tall tile has no registers for a fold, so its chunks are as wide as accuracy allows. Under token invariance, where
+// both must agree, so are a short tile's.
+using WideChunks = Chunking<kWidestChunkBits, 0>;
+
+// These two are for a sequence of short tiles.
 HARKEN_HOST_DEVICE Range chunks_of(const Problem& problem, const Sequence& sequence) {
-  if (problem.invariance == HARKEN_INVARIANCE_TOKEN) return {};
-  return Chunks::covering(sequence.keys_in_use(problem.window));
+  const Range keys = sequence.keys_in_use(problem.window);
+  return problem.invariance == HARKEN_INVARIANCE_TOKEN ? WideChunks::covering(keys) : Chunks::covering(keys);
+}
+
+HARKEN_HOST_DEVICE int64_t chunk_start(const Problem& problem, int32_t chunk) {
+  return problem.invariance == HARKEN_INVARIANCE_TOKEN ? WideChunks::start(chunk) : Chunks::start(chunk);
 }
 
 // What is numbered through the batch. In a split sequence, a piece is a short tile over one chunk, and a fold joins the
