@@ -31,6 +31,7 @@ struct Forward {
   void read(TensorReader& reader, const nb::tuple& tensors, nb::handle form) {
     const int stacked = nb::cast<int>(form);
     const bool packed = !tensors[kCuQ].is_none();
+    q_is_whole = stacked != 3;
     const int32_t rank = packed ? 4 : 5;
     if (stacked == 3) {
       const std::array parts{&args.q, &args.k, &args.v};
@@ -79,6 +80,7 @@ struct Forward {
   }
 
   ForwardArgs args;
+  bool q_is_whole = true;
 };
 
 struct Kvcache {
@@ -114,6 +116,7 @@ struct Kvcache {
   const harken_tensor& values() const { return args.v_cache; }
 
   KvcacheArgs args;
+  bool q_is_whole = true;
 };
 
 template <typename Form>
@@ -154,7 +157,7 @@ class Attention {
     if (const char* warning = harken_take_warning(); warning != nullptr) {
       if (PyErr_WarnEx(PyExc_RuntimeWarning, warning, 3) != 0) throw nb::python_error();
     }
-    if (out_.is_none()) out_ = call_.allocate(args.out);
+    if (out_.is_none()) out_ = form_.q_is_whole ? call_.allocate_like(args.out, args.q) : call_.allocate(args.out);
     const nb::object lse = args.lse.dtype == HARKEN_ABSENT ? nb::none() : call_.allocate_float32(args.lse);
     call_.prepare(args.q, workspace_bytes);
     nb::object s_dmask = nb::none(), seed = nb::none();

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -50,6 +51,13 @@ class Call {
   // These replace a planned result with a tensor from the first tensor's framework.
   nb::object allocate(harken_tensor& result) {
     return adopt(result, reader.framework().attr(HARKEN_NAME("empty"))(first_, shape_of(result)));
+  }
+  // `first` is the view of the whole first tensor. Copying its layout is quicker than describing the same one.
+  nb::object allocate_like(harken_tensor& result, const harken_tensor& first) {
+    const nb::object empty_like = reader.framework().attr(HARKEN_NAME("empty_like"));
+    const bool is_alike =
+        std::ranges::equal(result.shape, first.shape) && std::ranges::equal(result.strides, first.strides);
+    return is_alike && !empty_like.is_none() ? adopt(result, empty_like(first_)) : allocate(result);
   }
   nb::object allocate_float32(harken_tensor& result) {
     return adopt(result, reader.framework().attr(HARKEN_NAME("empty_float32"))(first_, shape_of(result)));

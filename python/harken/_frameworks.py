@@ -46,6 +46,7 @@ class Framework:
 
     exchange: object = None
     plain_type: type | None = None  # Its instances need no unwrapping.
+    empty_like: Callable[[Any], Any] | None = None
     take_workspace: Callable[[int, int, int, int], Workspace | None] = staticmethod(_no_workspace)
     is_autocasting: Callable[[], bool] = bool
 
@@ -148,6 +149,7 @@ class PyTorch(Framework):
         self._torch = torch = sys.modules["torch"]
         self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         self.plain_type = torch.Tensor
+        self.empty_like = torch.empty_like
         self._is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
         # The public test needs q's device, which takes ten times as long to look up.
         self.is_autocasting = torch._C._is_any_autocast_enabled
