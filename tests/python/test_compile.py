@@ -127,6 +127,22 @@ def test_a_memory_budget_keeps_the_mask(budget, backend):
         check_dropout(compiled(checkpointed, backend))
 
 
+@pytest.mark.parametrize("v2", [False, True])
+def test_a_memory_budget_keeps_the_mask_of_a_call_into_out(v2):
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 8, 2, 16), torch.ones(1, 8, 2, 16, requires_grad=True)
+
+    def layer(x, weight):
+        return flash_attn_func(x, x, x, 0.5, out=torch.empty_like(x)) * weight
+
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0, enable_autograd_cache=False),
+        torch._inductor.config.patch(enable_auto_functionalized_v2=v2),
+    ):
+        out = compiled(layer, "aot_eager_decomp_partition")(x, weight)
+        assert_same_bits(torch.autograd.grad(out.sum(), weight)[0], out.detach())
+
+
 def test_a_0d_tensor_as_an_option_is_read_in_each_call(qkv):
     attend = compiled(flash_attn_func, fullgraph=False)
     for scale in (0.25, 0.5):

@@ -14,6 +14,17 @@ from harken.torch._calls import AttentionCall
 _SEED = AttentionCall._fields.index("seed")
 
 
+def _seed(node: Any) -> Any:
+    into, wrappers = torch.ops.harken.attention_into.default, torch.ops.higher_order
+    if node.target is torch.ops.harken.attention.default:
+        return node.args[_SEED]
+    if node.target is into:
+        return node.args[1 + _SEED]
+    if node.target in (wrappers.auto_functionalized, wrappers.auto_functionalized_v2) and node.args[0] is into:
+        return node.kwargs["seed"]
+    return None
+
+
 @functools.cache
 def keep_seeds_for_backward() -> None:
     """A graph without harken's dropout is partitioned as before."""
@@ -23,8 +34,7 @@ def keep_seeds_for_backward() -> None:
     @functools.wraps(original)
     def choose_saved_values_set(graph: Any, node_info: Any, *arguments: Any, **options: Any) -> Any:
         saved = original(graph, node_info, *arguments, **options)
-        calls = (node for node in graph.nodes if node.target is torch.ops.harken.attention.default)
-        seeds = dict.fromkeys(node.args[_SEED] for node in calls if node.args[_SEED] is not None)
+        seeds = dict.fromkeys(seed for seed in map(_seed, graph.nodes) if seed is not None)
         return [*saved, *(seed for seed in seeds if node_info.is_required_fw(seed) and seed not in saved)]
 
     partitioners.choose_saved_values_set = choose_saved_values_set
