@@ -31,7 +31,9 @@ def first_order(body: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any
 
 def _in_memory(gradient: torch.Tensor) -> torch.Tensor:
     """Autograd also passes sparse gradients, lazily negated ones, and zeros without storage."""
-    return gradient.clone() if gradient._is_zerotensor() else gradient.to_dense().resolve_neg()
+    if gradient.layout is not torch.strided:  # vmap has no rule for to_dense, even of a dense tensor.
+        gradient = gradient.to_dense()
+    return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
 
 
 def refuse_second_derivative(ctx: Any, *_incoming: Any) -> Any:

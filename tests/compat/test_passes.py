@@ -90,6 +90,15 @@ def test_they_record_no_gradient_and_fill_only_the_buffers_given(passes, device)
     assert_near([dk], expected(q, k, v, dout)[3:4])
 
 
+def test_buffers_that_overlap_are_refused_under_the_profiler(passes, device):
+    q, k, v, dout = inputs((1, 20), (1, 20), device)
+    out, lse, _, _ = passes._flash_attn_forward(q, k, v, **PLAIN, return_softmax=False)
+    dq, dk = spoilt(q, k)
+    for buffers, refusal in (((dq, dk, dk[:]), "dv overlaps dk"), ((dout[:], dk, None), "dq overlaps dout")):
+        with torch.autograd.profiler.profile(), pytest.raises(InvalidArgument, match=refusal):
+            passes._flash_attn_backward(dout, q, k, v, out, lse, *buffers, **PLAIN, deterministic=False)
+
+
 def integers(device, *rows):
     return [torch.tensor(row, dtype=torch.int32, device=device) for row in rows]
 

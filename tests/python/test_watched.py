@@ -379,3 +379,112 @@ def test_inference_tensors_can_be_written(name, way):
     with torch.inference_mode():
         found = effects(WAYS[way](function), tree_map_only(torch.Tensor, torch.clone, keywords))
     assert_same_bits(found, effects(function, keywords))
+
+
+def seeded(count, *shape):
+    return list(torch.randn(count, *shape, generator=torch.Generator().manual_seed(0)).clone().unbind())
+
+
+def into(q, k, v, out):
+    return flash_attn_func(q, k, v, out=out)
+
+
+def test_functionalize_refuses_one_pool_and_takes_its_halves():
+    q, k, v = seeded(3, 1, 1, 2, 16)
+    tables = {"block_table": torch.tensor([[1]]).int(), "v_block_table": torch.tensor([[2]]).int()}
+    functional, pool = torch.func.functionalize, torch.zeros(4, 2, 16, 2, 16)
+
+    def append(k_cache, v_cache):
+        return harken.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=0, **tables)
+
+    refusal = pytest.raises(harken.Unsupported, match=r"^k_cache overlaps v_cache")
+    with refusal:
+        functional(lambda pool: append(pool[:, 0], pool[:, 0]))(pool)
+    with refusal:
+        functional(append)(pool[:, 0], pool[:, 0])
+    with refusal:
+        functional(lambda pool: append(pool[1:, 0], pool[:3, 0]), remove="mutations_and_views")(pool)
+    functional(lambda pool: [append(pool[:, 0], pool[:, 1]) for _ in range(2)])(pool)
+    assert_same_bits([pool[1, 0, 0], pool[2, 1, 0]], [k[0, 0], v[0, 0]])
+
+
+def test_a_watched_call_with_a_gradient_checks_out_for_overlap():
+    (q, v), buffer = seeded(2, 1, 8, 2, 16), seeded(1, 1, 8, 2, 2, 16)[0].clone()
+    q, k = q.clone().requires_grad_(), buffer[:, :, 0]
+    for out in (k.data, k.view(k.shape), torch.from_numpy(k.numpy())):
+        with pytest.raises(harken.InvalidArgument, match=r"^out overlaps k"):
+            profiled(into)(q=q, k=k, v=v, out=out)
+    with pytest.raises(harken.InvalidArgument, match=r"^out overlaps itself"):
+        profiled(into)(q=q, k=k, v=v, out=torch.zeros(99).as_strided(q.shape, (1, 1, 1, 1)))
+    with pytest.raises(harken.InvalidArgument, match=r"^out overlaps k"):
+        torch.func.grad(lambda q, k: into(q, k, v, k.view(k.shape)).sum())(q, k)
+    want = flash_attn_func(q, k, v)
+    assert_same_bits(profiled(into)(q=q, k=k, v=v, out=buffer[:, :, 1]), want)
+
+
+def test_vmap_refuses_slices_that_overwrite_each_other():
+    q, v, buffer = seeded(3, 4, 1, 8, 2, 16)
+    with pytest.raises(harken.InvalidArgument, match=r"^out overlaps k"):
+        torch.vmap(into)(q[:3], buffer[:3], v[:3], buffer[1:])
+    with pytest.raises(harken.InvalidArgument, match=r"^out overlaps k"):
+        torch.vmap(torch.vmap(into))(q[None, :3], buffer[None, :3], v[None, :3], buffer[None, 1:])
+    with pytest.raises(harken.InvalidArgument, match=r"^out overlaps itself"):
+        torch.vmap(into)(q, q, v, buffer[0].expand_as(q))
+    append = torch.vmap(partial(harken.flash_attn_with_kvcache, cache_seqlens=0))
+    with pytest.raises(harken.InvalidArgument, match=r"^k_cache overlaps itself"):
+        append(q, buffer[0].expand_as(q), torch.zeros_like(q), v, v)
+    want = torch.vmap(flash_attn_func)(q[:2], buffer[::2], v[:2])
+    assert_same_bits(torch.vmap(into)(q[:2], buffer[::2], v[:2], buffer[1::2]), want)
+    append(q, buffer, buffer, v, v)  # One cache for the same keys and values, as in an eager call.
+    assert_same_bits(buffer, v)
+
+
+def test_overlap_agrees_with_a_list_of_elements():
+    from harken.torch._overlap import overlap
+
+    torch.manual_seed(0)
+    places = torch.arange(200)
+    for _ in range(500):
+        a, b = (
+            places.as_strided(torch.randint(4, (3,)).tolist(), torch.randint(12, (3,)).tolist(), offset)
+            for offset in torch.randint(20, (2,)).tolist()
+        )
+        assert overlap(a, b) == bool(set(a.flatten().tolist()) & set(b.flatten().tolist()))
+
+
+def test_vmap_over_the_backward_pass_of_an_eager_call():
+    (q, k, v), (douts,) = seeded(3, 1, 8, 2, 16), seeded(1, 3, 1, 8, 2, 16)
+    out = flash_attn_func(q.requires_grad_(), k, v)
+
+    def dq(dout):
+        return torch.autograd.grad(out, q, dout, retain_graph=True)[0]
+
+    assert_same_bits(torch.vmap(dq)(douts), torch.stack([dq(dout) for dout in douts]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_vmap_over_an_empty_axis(name):
+    call = Positional(name)
+    tensors = [x.detach() for x in call.tensors()]
+    found = torch.vmap(lambda *tensors: (*call(*tensors), tensors[0]))(*(x[None][:0] for x in tensors))[:-1]
+    assert [(x.shape, x.dtype) for x in found] == [((0, *x.shape), x.dtype) for x in call(*tensors)]
+
+
+def test_an_empty_vmap_has_a_gradient_of_zeros():
+    (k,) = seeded(1, 1, 8, 2, 16)
+    dk = torch.func.grad(lambda k: torch.vmap(lambda q: flash_attn_func(q, k, k))(k[None][:0]).sum())(k)
+    assert torch.equal(dk, torch.zeros_like(k))
+
+
+def test_a_gradient_through_vmap_blames_out():
+    q, k, out = seeded(3, 2, 1, 8, 2, 16)
+    with pytest.raises(harken.Unsupported, match=r"^q requires a gradient, which a call with out="):
+        torch.vmap(into)(q.requires_grad_(), k, k, out)
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_watched_call_refuses_to_write_a_negated_view(name):
+    function, keywords = make(name, LENGTH)
+    for written in WRITTEN[name]:
+        with pytest.raises(harken.InvalidArgument, match=f"^{written} is a lazily negated view"):
+            profiled(function)(**keywords | {written: torch._neg_view(keywords[written])})

@@ -34,7 +34,7 @@ def _define(
     operator = getattr(torch.ops.harken, name).default
     torch.library.register_fake(operator, mend_and_fake if operator._schema.is_mutable else fake, lib=_LIBRARY)
     register_autograd(_LIBRARY, operator, derivative)
-    register_vmap(_LIBRARY, operator)
+    register_vmap(_LIBRARY, operator, fake)
     if operator._schema.is_mutable:
         register_functionalization(_LIBRARY, operator)
     return operator

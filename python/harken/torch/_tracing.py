@@ -3,6 +3,7 @@
 Only what the trace itself relies on is checked here. The library checks the rest when the operator runs.
 """
 
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from harken._frameworks import NO_GRADIENT
 from harken.torch import _operators
 from harken.torch._calls import CacheCall
 from harken.torch._framework import FRAMEWORK
+from harken.torch._overlap import overlap, refuse_negated, require_writable
 
 _INPUTS = {0: ("q", "k", "v"), 2: ("q", "kv"), 3: ("qkv",)}
 _OTHERS = (
@@ -73,7 +75,7 @@ def attend(tensors: tuple[Any, ...], options: Options, provider: str | None, det
         # torch.jit.trace checks its graph against one traced without gradients.
         wants_remainder = needs_gradient and (torch.compiler.is_dynamo_compiling() or not torch._C._is_tracing())
         (result, lse, s_dmask, _), _ = forward_pass(tensors, options, provider, deterministic, wants_remainder)
-        out = result if out is None else _copy(result, out, names, inputs)
+        out = result if out is None else _copy(result, out, names, tensors)
     return out, lse, s_dmask if options.wants_s_dmask and options.dropout_p else None
 
 
@@ -116,13 +118,12 @@ def backward_pass(
     return Gradients(dq, None if k is None else dk, None if v is None else dv, None if sink is None else dsink)
 
 
-def _copy(result: Tensor, out: Tensor, names: tuple[str, ...], inputs: tuple[Any, ...]) -> Tensor:
+def _copy(result: Tensor, out: Tensor, names: tuple[str, ...], tensors: tuple[Any, ...]) -> Tensor:
     """An operator that writes in place can have no gradient, and copy_ alone would broadcast and convert."""
     if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
         raise InvalidArgument("out has the wrong shape, dtype or device; expected q's, with v's head size")
-    for place, name in enumerate(names):
-        if out is inputs[place]:
-            raise InvalidArgument(f"out overlaps {name}, which the backward pass needs; expected separate memory")
+    read = {name: tensors[place] for place, name in enumerate(names)}
+    require_writable("out", out, read | {name: tensors[SLOPES + place] for place, name in enumerate(_OTHERS[1:])})
     return out.copy_(result)
 
 
@@ -135,14 +136,23 @@ def _transforms() -> list[Any]:
 
 def _write(operator: Any, *arguments: Any) -> Any:
     """Calls an operator that writes. torch.func.functionalize knows how to undo that only for PyTorch's own."""
-    transforms = _transforms()
-    if not transforms or torch._C._functorch.TransformType.Functionalize not in transforms:
+    if torch.compiler.is_dynamo_compiling():
         return operator(*arguments)
     parameters = operator._schema.arguments
     keywords = {parameter.name: x for parameter, x in zip(parameters, arguments, strict=True)}
-    written = [keywords[parameter.name] for parameter in parameters if parameter.is_write]
+    written = {parameter.name: keywords[parameter.name] for parameter in parameters if parameter.is_write}
+    for name, tensor in written.items():
+        refuse_negated(name, tensor)
+    if torch._C._functorch.TransformType.Functionalize not in _transforms():
+        return operator(*arguments)
+    for first, second in combinations(written, 2):
+        if overlap(written[first], written[second]):  # Copying the second back would undo the writes to the first.
+            raise Unsupported(
+                f"{first} overlaps {second}, and torch.func.functionalize would keep the writes to only one of them; "
+                "expected separate tensors, or slices that share no element"
+            )
     values = torch.ops.higher_order.auto_functionalized(operator, **keywords)
-    for tensor, value in zip(written, values[-len(written) :], strict=True):
+    for tensor, value in zip(written.values(), values[-len(written) :], strict=True):
         tensor.copy_(value)
     results = values[: -len(written)]
     return results[0] if len(results) == 1 else results

@@ -11,10 +11,17 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 from harken._errors import InvalidArgument, Unsupported
 from harken._frameworks import NO_GRADIENT, framework_of
 from harken._watched import is_transforming
+from harken.torch._calls import AttentionCall
+from harken.torch._overlap import require_slices_apart
+
+_NO_GRADIENT_INTO = (
+    "requires a gradient, which a call with out= cannot give under vmap or as attention_into; call it without out="
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,13 @@ def _as_the_caller_named(names: list[str], arguments: tuple[Any, ...]) -> Iterat
     form = arguments[names.index("form")] if "form" in names else 0
     stacked = {3: {"q": "qkv"}, 2: {"k": "kv"}}.get(form, {})
     return ((stacked.get(name, name), argument) for name, argument in zip(names, arguments, strict=False))
+
+
+def _why_no_gradient(operator: Any, name: str, arguments: tuple[Any, ...]) -> str:
+    """vmap hides from a call that its inputs require a gradient, so one with out= takes the operator that has none."""
+    if operator._opname != "attention_into" or name == "alibi_slopes":
+        return NO_GRADIENT
+    return _NO_GRADIENT_INTO if AttentionCall(*arguments[1:]).block_table is None else NO_GRADIENT
 
 
 def register_autograd(library: Any, operator: Any, derivative: Derivative | None) -> None:
@@ -66,7 +80,7 @@ def register_autograd(library: Any, operator: Any, derivative: Derivative | None
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             for name, argument in zip(names, arguments, strict=False):
                 if getattr(argument, "requires_grad", False) and not (derivative and name in derivative.inputs):
-                    raise Unsupported(f"{name} {NO_GRADIENT}")
+                    raise Unsupported(f"{name} {_why_no_gradient(operator, name, arguments)}")
             with enable_single_level_autograd_function():
                 return function.apply(keys, *arguments)
         results = run(keys, arguments)
@@ -77,15 +91,37 @@ def register_autograd(library: Any, operator: Any, derivative: Derivative | None
     library.impl(operator, kernel, "Autograd", with_keyset=True)
 
 
-def register_vmap(library: Any, operator: Any) -> None:
-    """One call for each slice, which is right whatever is mapped: lengths, tables, sinks or dropout's seed."""
-    written = _written(operator)
+def _no_slices(fake: Callable[..., Any], axes: tuple[int | None, ...], arguments: tuple[Any, ...]) -> Any:
+    """The results of vmap over an empty axis."""
 
-    def rule(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
+    def one_slice(x: Tensor, axis: int | None) -> Tensor:
+        return torch.empty([size for i, size in enumerate(x.shape) if i != axis], dtype=x.dtype, device="meta")
+
+    def stack(like: Tensor) -> Tensor:
+        empty: Tensor = arguments[0].new_empty((0, *like.shape), dtype=like.dtype)
+        for x in arguments:
+            if like.is_floating_point() and getattr(x, "requires_grad", False):
+                empty = empty + x.sum()  # So that x gets a gradient of zeros.
+        return empty
+
+    results = fake(*(one_slice(x, i) if isinstance(x, Tensor) else x for x, i in zip(arguments, axes, strict=True)))
+    return tree_map_only(Tensor, stack, results)
+
+
+def register_vmap(library: Any, operator: Any, fake: Callable[..., Any]) -> None:
+    """One call for each slice, which is right whatever is mapped: lengths, tables, sinks or dropout's seed."""
+    names, written = [argument.name for argument in operator._schema.arguments], _written(operator)
+
+    def rule(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
         for place in written:
             if axes[place] is None:
-                name = operator._schema.arguments[place].name
-                raise InvalidArgument(f"{name} is written under vmap; expected it to be mapped over too")
+                raise InvalidArgument(f"{names[place]} is written under vmap; expected it to be mapped over too")
+        for place in written:
+            name, named = names[place], zip(_as_the_caller_named(names, arguments), axes, strict=True)
+            others = {other: (x, its_axis) for (other, x), its_axis in named if other != name}
+            require_slices_apart(name, arguments[place], axes[place], others)
+        if info.batch_size == 0:
+            return _no_slices(fake, axes, arguments), 0 if operator._schema.returns else None
         results = [
             operator(*(x if axis is None else x.select(axis, index) for x, axis in zip(arguments, axes, strict=True)))
             for index in range(info.batch_size)
