@@ -141,6 +141,54 @@ def test_the_module_s_frequencies_survive_the_meta_device_and_casts(rotary, home
     assert torch.equal(module(qkv), want)
 
 
+@pytest.mark.parametrize("move", [emptied, loaded, lambda module: module])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: setattr(module, "inv_freq", module.inv_freq / 8),
+        lambda module: module.register_buffer("inv_freq", module.inv_freq / 8),
+        lambda module: module.inv_freq.div_(8),
+    ],
+)
+def test_frequencies_changed_on_the_meta_device_must_be_given_again(rotary, change, move):
+    real, module = (rotary.RotaryEmbedding(8, device=device) for device in ("cpu", "meta"))
+    change(real)
+    change(module)
+    module, qkv = move(module), torch.randn(1, 30, 3, 1, 8)
+    with pytest.raises(InvalidArgument, match=r"^inv_freq was changed on the meta device"):
+        module(qkv.clone())
+    if module.inv_freq.is_meta:
+        module.inv_freq = real.inv_freq
+    else:
+        module.inv_freq.copy_(real.inv_freq)
+    assert torch.equal(module(qkv.clone()), real(qkv))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_real_frequencies_assigned_over_a_meta_buffer_are_kept(rotary, dtype):
+    module, qkv = rotary.RotaryEmbedding(8, device="meta"), torch.randn(1, 30, 3, 1, 8)
+    module.inv_freq = rates = torch.tensor([0.5, 0.75, 0.125, 0.0], dtype=dtype)
+    angles = torch.arange(30.0)[:, None] * rates
+    want = turned(qkv[:, :, 1], angles.cos(), angles.sin(), slice(None))
+    assert_close(module(qkv)[:, :, 1], want)
+
+
+def test_transformers_placeholders_are_not_taken_for_frequencies(rotary, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PreTrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.linear, self.rotary = torch.nn.Linear(2, 2), rotary.RotaryEmbedding(8)
+            self.post_init()
+
+    model = Model(transformers.PreTrainedConfig())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(Model.from_pretrained(tmp_path).rotary.inv_freq, model.rotary.inv_freq)
+
+
 def test_a_caller_s_own_frequencies_are_kept(rotary):
     module = emptied(rotary.RotaryEmbedding(8, device="meta"))
     qkv, rates = torch.randn(1, 30, 3, 1, 8), module._compute_inv_freq() / 3

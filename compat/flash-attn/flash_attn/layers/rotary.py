@@ -1,5 +1,6 @@
 """Rotary position embeddings, in plain PyTorch on any device."""
 
+import traceback
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
@@ -153,6 +154,12 @@ def apply_rotary_emb_kv_(
     return _overwrite(kv, (0, apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, False, seqlen_offsets)))
 
 
+def _is_placeholder(value: Tensor) -> bool:
+    """transformers replaces each buffer that no checkpoint holds by uninitialised memory. Only the stack shows that."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("_move_missing_keys_from_meta") for name in callers) or bool(value.isnan().all())
+
+
 class RotaryEmbedding(torch.nn.Module):
     """Keeps tables for the first `dim` columns, and turns q and k by them. `scale_base` adds xPos's decay.
 
@@ -180,6 +187,11 @@ class RotaryEmbedding(torch.nn.Module):
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         self.register_buffer("scale", None if scale_base is None else self._decays(device), persistent=False)
+        self._stock: dict[str, Tensor] = {}  # The buffers on the meta device that stand for their formulas.
+        self._lost: set[str] = set()  # Those that left it with values of the caller's own, and are NaN until filled.
+        for name in _BUFFERS:
+            if (buffer := self._buffers[name]) is not None and buffer.is_meta:
+                self._buffers[name] = self._stock_on_meta(name)
         self.pos_idx_in_fp32 = pos_idx_in_fp32
         self._seq_len_cached = 0
         self._cos_cached: Any = None
@@ -196,11 +208,52 @@ class RotaryEmbedding(torch.nn.Module):
     def _decays(self, device: Device) -> Tensor:
         return (self._fractions(device) + 0.4) / 1.4
 
-    def _exact(self, name: str, buffer: Tensor, device: Device) -> Tensor:
-        """The buffer on that device, or its formula if it has no values or was rounded too coarsely for late tokens."""
-        if buffer.dtype in (torch.float32, torch.float64) and not buffer.is_meta:
-            return buffer.to(device, torch.float32)
+    def _formula(self, name: str, device: Device) -> Tensor:
         return self._compute_inv_freq(device) if name == "inv_freq" else self._decays(device)
+
+    def _stock_on_meta(self, name: str) -> Tensor:
+        with torch.inference_mode(False):  # Its version shows a later change in place.
+            self._stock[name] = self._formula(name, "meta").clone()
+        return self._stock[name]
+
+    def _is_stock(self, name: str, buffer: Tensor) -> bool:
+        return buffer is self._stock.get(name) and (torch.compiler.is_compiling() or buffer._version == 0)
+
+    def _holds_formula(self, name: str, buffer: Tensor) -> Tensor:
+        """Whether it holds its formula, as nearly as its type can. A tensor, as reading one waits for the GPU."""
+        formula, limits = self._formula(name, buffer.device).float(), torch.finfo(buffer.dtype)
+        return buffer.float().isclose(formula, max(limits.eps, 1e-6), limits.tiny * limits.eps).all()
+
+    def _exact(self, name: str, buffer: Tensor, device: torch.device) -> Tensor:
+        """The buffer in float32 on that device. A formula is computed anew if it has no values, or was rounded."""
+        if device.type == "meta":
+            is_stock = self._is_stock(name, buffer) if buffer.is_meta else self._holds_formula(name, buffer)
+            return self._stock_on_meta(name) if is_stock else buffer.to(device, torch.float32)
+        if not buffer.is_meta:
+            values = buffer.to(device, torch.float32)
+            is_coarse = buffer.dtype not in (torch.float32, torch.float64)
+            return (
+                self._formula(name, device).where(self._holds_formula(name, buffer.to(device)), values)
+                if is_coarse
+                else values
+            )
+        if self._is_stock(name, buffer):
+            return self._formula(name, device)
+        self._lost.add(name)
+        return torch.full(buffer.shape, torch.nan, dtype=torch.float32, device=device)
+
+    def _values(self, name: str, device: torch.device) -> Tensor:
+        buffer: Tensor = getattr(self, name)
+        if device.type == "meta":
+            return buffer.to(device)
+        values = self._exact(name, buffer, device)
+        if name in self._lost and values.isnan().any():
+            raise InvalidArgument(
+                f"{name} was changed on the meta device or moved there, which keeps no values; "
+                "load or assign it once the module has left that device"
+            )
+        self._lost.discard(name)
+        return values
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryEmbedding":
         """`to_empty` and `half` come through here, and would lose values that loading a checkpoint cannot restore."""
@@ -212,9 +265,14 @@ class RotaryEmbedding(torch.nn.Module):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Loaders, such as transformers', replace a buffer on the meta device by uninitialised memory."""
         old = self._buffers.get(name) if name in _BUFFERS else None
-        if old is not None and old.is_meta and isinstance(value, Tensor):
+        if (
+            old is not None
+            and old.is_meta
+            and isinstance(value, Tensor)
+            and not value.is_meta
+            and _is_placeholder(value)
+        ):
             value = self._exact(name, old, value.device)
         super().__setattr__(name, value)
 
@@ -222,17 +280,17 @@ class RotaryEmbedding(torch.nn.Module):
         old = self._cos_cached
         if old is not None and self._seq_len_cached >= seqlen and (old.device, old.dtype) == (device, dtype):
             return
-        self._seq_len_cached = seqlen
         with torch.inference_mode(False):  # Training may follow, and cannot save an inference tensor.
             positions = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None]
-            angles = positions * self._exact("inv_freq", self.inv_freq, positions.device)
+            angles = positions * self._values("inv_freq", positions.device)
             cos, sin = angles.cos(), angles.sin()
             if self.scale is not None and self.scale_base is not None:
                 steps = (positions - seqlen // 2) / self.scale_base
-                decay = self._exact("scale", self.scale, positions.device) ** steps
+                decay = self._values("scale", positions.device) ** steps
                 self._cos_k_cached, self._sin_k_cached = (cos / decay).to(dtype=dtype), (sin / decay).to(dtype=dtype)
                 cos, sin = cos * decay, sin * decay
             self._cos_cached, self._sin_cached = cos.to(dtype=dtype), sin.to(dtype=dtype)
+        self._seq_len_cached = seqlen
 
     def forward(
         self,
