@@ -36,6 +36,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "roberta": ENCODER | {"pad_token_id": 1},
     "persimmon": ENCODER,  # Its layers keep position_ids from the attention function.
     "qwen2_vl_text": ENCODER | {"num_key_value_heads": 2, "rope_parameters": M_ROPE},
+    "gpt_bigcode": {},
     "bloom": {},
     "t5": {"d_ff": 64},
 }

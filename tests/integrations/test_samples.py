@@ -32,6 +32,11 @@ class Batch:
         options = {"attention_mask": self.mask, "position_ids": self.positions} | options
         return model(self.tokens, **options)[0][self.real]
 
+    def in_steps(self, model: Any, steps: list[int], **options: Any) -> Tensor:
+        cache = DynamicCache(config=model.config)
+        parts = zip(self.tokens.split(steps, 1), self.positions.split(steps, 1), strict=True)
+        return torch.cat([model(x, position_ids=at, cache=cache, **options).logits for x, at in parts], 1).flatten(0, 1)
+
     def apart(self, model: Any, **options: Any) -> Tensor:
         return torch.cat([model(x[None], **options)[0][0] for x in self.tokens[self.real].split(self.lengths)])
 
@@ -96,6 +101,22 @@ def test_however_the_model_is_called(name: str) -> None:
         assert_matches_eager(name, EXACT, run, lambda model: batch.apart(model.model))
 
 
+@pytest.mark.parametrize("name", ["persimmon", "modernbert", "gpt_bigcode"])
+@torch.no_grad()
+def test_forward_by_name_where_no_layer_is_given_positions(name: str) -> None:
+    batch, model = Batch("left"), models.tiny(name, "eager")
+    truth = batch.apart(model.base_model)
+    model.set_attn_implementation("harken")
+    models.assert_as_good(batch.packed(model.base_model.forward), truth, truth)
+
+
+@pytest.mark.parametrize("steps", [[15], [3, 12]])
+@torch.no_grad()
+def test_layers_that_are_given_no_mask(steps: list[int]) -> None:
+    batch, masks = Batch("none"), {"full_attention": None, "sliding_attention": None}
+    assert_matches_eager("gemma2", EXACT, partial(batch.in_steps, steps=steps, attention_mask=masks), batch.apart)
+
+
 @torch.no_grad()
 def test_a_decoder_made_bidirectional() -> None:
     batch = Batch("none")
@@ -130,16 +151,11 @@ def test_a_callers_own_mask_overrides_positions() -> None:
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "llama4_text"])
+@pytest.mark.parametrize("steps", [[3, 12], [5, 10], [6, 9]])
 @torch.no_grad()
-def test_a_sample_opens_after_cached_tokens(name: str) -> None:
+def test_a_sample_opens_after_cached_tokens(name: str, steps: list[int]) -> None:
     batch = Batch("none")
-
-    def in_two_steps(model: Any) -> Tensor:
-        cache = DynamicCache(config=model.config)
-        steps = zip(batch.tokens.split([3, 12], 1), batch.positions.split([3, 12], 1), strict=True)
-        return torch.cat([model(x, position_ids=at, cache=cache).logits for x, at in steps], 1).flatten(0, 1)
-
-    assert_matches_eager(name, EXACT, in_two_steps, batch.apart)
+    assert_matches_eager(name, EXACT, partial(batch.in_steps, steps=steps), batch.apart)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from harken import Unsupported
-from harken.integrations._calls import NAME
+from harken.integrations._calls import NAME, watch_forward
 
 
 @cache
@@ -35,6 +35,7 @@ def refuse_own_attention() -> None:
         chosen = choose(model, *args, **kwargs)
         if chosen == NAME:
             _fill_tables(type(model))
+            watch_forward(model)
         return chosen
 
     @wraps(finish)

@@ -12,6 +12,7 @@ from transformers.masking_utils import (
     causal_mask_function,
     prepare_padding_mask,
     sdpa_mask,
+    sliding_window_causal_mask_function,
 )
 from transformers.utils.import_utils import is_tracing
 
@@ -95,6 +96,18 @@ def from_function(
         return replace(_lay_out(mask, None), split=partial(_split, mask))
     samples = _split(mask, None if call.crosses and not causal else call.positions)
     return _lay_out(mask, None) if samples is None else samples
+
+
+def from_positions(whole: Layout, positions: object, device: torch.device) -> Layout:
+    """Splits the rows of a causal layer that is given no mask."""
+    size, (_, queries, keys), left = whole.extent, whole.extent, whole.window[0]
+    opens = _samples.restarts(positions, size, None, cached=keys > queries)
+    if opens is None or keys < queries or not (is_tracing(opens) or opens.any()):
+        return whole
+    if queries == keys:
+        return _samples.pack(size, whole.window, None, opens.to(device), is_tracing(opens))
+    function = causal_mask_function if left < 0 else sliding_window_causal_mask_function(left + 1)
+    return _evaluate(_Mask(size, keys - queries, 0, function, None, 0, None, None, False, device), opens.to(device))
 
 
 @_never_traced

@@ -15,7 +15,7 @@ ROOM, TOKENS_FOR_ROOM = 256, 32
 
 
 def restarts(positions: object, size: Shape, real: Tensor | None, cached: bool) -> Tensor | None:
-    """[B, Sq]: the tokens that open a sample, other than a row's first. None if these are not the queries' positions.
+    """[B, Sq]: the tokens that open a sample after another. None if these are not the queries' positions.
 
     A sample opens at the row's lowest unpadded position, which is 0 in most models and 2 in RoBERTa. After cached
     tokens that lowest position is not in sight, and is taken for 0.
@@ -33,7 +33,8 @@ def restarts(positions: object, size: Shape, real: Tensor | None, cached: bool) 
     real = torch.ones(batch, queries, dtype=torch.bool, device=axes.device) if real is None else real
     axes = axes.to(real.device)
     lowest = 0 if cached else axes.where(real, axes.amax()).amin((0, 2))[:, None]
-    return (axes == lowest).all(0) & real & (real.cumsum(1) > 1)
+    opens: Tensor = (axes == lowest).all(0) & real
+    return opens if cached else opens & (real.cumsum(1) > 1)
 
 
 def pack(size: Shape, window: Window, real: Tensor | None, opens: Tensor | None, traced: bool) -> Layout:

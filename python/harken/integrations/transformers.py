@@ -105,6 +105,9 @@ def _attention(
                     'sliding layers; use generate(), or invariance="batch"'
                 )
         layout = Layout(size, _window(_is_causal(module, is_causal), sliding_window))
+        # Other layers without a mask, such as a vision tower's, have positions that need not count tokens.
+        if layout.window[1] == 0 and cu_seq_lens_q is None:
+            layout = _masks.from_positions(layout, others.get("position_ids"), q.device)
     elif isinstance(attention_mask, Layout):
         layout = attention_mask
         if layout.split is not None and not _crosses(module):
