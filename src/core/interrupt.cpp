@@ -4,6 +4,8 @@
 
 namespace harken {
 
+Interrupt no_interrupt;
+
 bool Interrupt::is_requested() {
   constexpr std::chrono::milliseconds kPause(100);  // Asking may mean waiting for Python's lock.
   if (requested_) return true;

@@ -33,6 +33,6 @@ class Interrupt {
   std::atomic<bool> requested_ = false;
 };
 
-inline Interrupt no_interrupt;
+extern Interrupt no_interrupt;
 
 }  // namespace harken
