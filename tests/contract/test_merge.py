@@ -9,6 +9,8 @@ import harken
 from contract.calls import INF, NAN, dense, fetch, launch, packed, random_batch, same_bits, seeded, sinks, to_device
 from contract.formula import assert_right
 from contract.strides import STRIDES, restrided
+from harken._backward import merge_remainders
+from harken._frameworks import framework_of
 
 
 def states(dtype, shape=(2, 9, 3, 64)):
@@ -101,3 +103,22 @@ def test_a_nan_lse_is_not_hidden(target, other):
     call = states(target.dtype)
     call["lse_a"][:], call["lse_b"][:] = NAN, other
     assert all(tensor.isnan().all() for tensor in merged(target, call))
+
+
+def with_remainder(exact, dtype):
+    """The element, and the eight bits of the float32 from the element's last one on."""
+    shift = 6 if dtype == torch.float16 else 9
+    return exact.to(dtype), ((exact.view(torch.int32) + 2 ** (shift - 1)) >> shift).to(torch.uint8)
+
+
+@pytest.mark.parametrize("columns", [64, 27])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_merge_with_remainders_keeps_seven_more_bits(target, dtype, columns):
+    exact = torch.rand(2, 5, 3, columns, generator=seeded()) + 1
+    lse = torch.randn(2, 3, 5, generator=seeded(1))
+    (out_a, remainder_a), (out_b, remainder_b) = (with_remainder(x, dtype) for x in exact)
+    states = [x.to(target.device) for x in (out_a, lse[0], out_b, lse[1], remainder_a, remainder_b)]
+    out, _, remainder = merge_remainders(framework_of, states, target.provider)
+    want_out, want_remainder = with_remainder((exact * lse.softmax(0).mT[..., None]).sum(0), dtype)
+    assert (out.cpu().view(torch.int16) - want_out.view(torch.int16)).abs().max() <= 1
+    assert (remainder.cpu() - want_remainder).view(torch.int8).abs().max() <= 1

@@ -60,9 +60,12 @@ TEST_P(Portable, ASplitDecodeHasTheBitsOfAWholeOne) {
 }
 
 TEST_P(Portable, ADecodeStepHasTheBitsOfItsPrefill) {
-  Problem problem = paged({{20, 530}}, 1, 3, 40, 8, {100, 0});
+  // The last query's window spans two of the widest chunks, and the first one's does not.
+  Problem problem = paged({{20, (1 << kWidestChunkBits) + 18}}, 1, 3, 40, 8, {100, 0});
   problem.invariance = HARKEN_INVARIANCE_TOKEN;
-  const Values prefill = run(problem).first;
+  const auto results = run(problem);
+  expect_right(problem, results);
+  const Values& prefill = results.first;
   for (const int32_t query : {0, 19}) {
     const Values decoded = run(step_of(problem, query)).first;
     EXPECT_TRUE(std::equal(decoded.begin(), decoded.end(), prefill.begin() + query * std::ssize(decoded))) << query;
