@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/main
+CLANG_TIDY ?= clang-tidy
 BIN := $(VENV)/bin
 
 # Passed even when empty, so that $(BUILD) does not remember an earlier run's.
@@ -17,7 +18,7 @@ CMAKE = $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja
 host_tests = $(CMAKE) -B $(1) -DHARKEN_TESTS=ON $(2) && $(BIN)/cmake --build $(1) && \
 	$(BIN)/ctest --test-dir $(1) --output-on-failure --no-tests=error
 # $(call tidy,FOLDER,FILES) checks files with the flags of the build in a folder.
-tidy = echo $(2) | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p $(1)
+tidy = echo $(2) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p $(1)
 # make exports the options it is given, and those of the main build may name what the emulator cannot run.
 EMULATOR := -DHARKEN_VENDOR=emulator -DHARKEN_PROVIDERS= -DHARKEN_ARCHS=
 EMULATED := 'tests/emulator/*.cpp' 'tests/cpp/emulated_*.cpp'

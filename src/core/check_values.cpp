@@ -10,7 +10,7 @@ namespace harken {
 namespace {
 
 template <typename... Parts>
-[[noreturn]] void fail_entry(const Argument& argument, const Indices& values, int64_t index, Parts... expected) {
+[[noreturn]] void fail_entry(const Argument& argument, const Indices& values, int64_t index, const Parts&... expected) {
   fail_invalid(argument.name(), '[', index, "] is ", values.at(index), "; expected ", expected...);
 }
 

@@ -4,7 +4,7 @@
 
 namespace harken {
 
-Interrupt no_interrupt;
+Interrupt no_interrupt;  // NOLINT(bugprone-throwing-static-initialization): none of its members can throw.
 
 bool Interrupt::is_requested() {
   constexpr std::chrono::milliseconds kPause(100);  // Asking may mean waiting for Python's lock.

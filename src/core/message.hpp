@@ -28,6 +28,8 @@ std::ostream& operator<<(std::ostream& stream, DeviceTypeName name);
 std::ostream& operator<<(std::ostream& stream, Device device);
 std::ostream& operator<<(std::ostream& stream, ShapeText shape);
 
+// NOLINTBEGIN(performance-unnecessary-value-param): a reference would make the call that passes keep its parts in
+// memory.
 template <typename... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(harken_status status, Parts... parts) {
   std::ostringstream message;
@@ -45,5 +47,6 @@ template <typename... Parts>
 [[noreturn]] void fail_unsupported(Parts... parts) {
   fail(HARKEN_UNSUPPORTED, parts...);
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace harken

@@ -86,7 +86,7 @@ struct Dispatch : testing::Test {
     EXPECT_CALL(platform, copy_to_host(kDevice, stream, _, _, _))
         .WillRepeatedly([=](int32_t, void*, void* to, const void* from, size_t bytes) {
           auto* copy = static_cast<int32_t*>(std::memcpy(to, from, bytes));
-          std::replace(copy, copy + bytes / sizeof(int32_t), hidden, shown);
+          std::ranges::replace(std::span(copy, bytes / sizeof(int32_t)), hidden, shown);
         });
   }
 

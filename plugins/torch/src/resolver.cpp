@@ -19,7 +19,7 @@ constexpr std::string_view kParameters =
 // The names of all its dynamic symbols, each ending in a zero.
 std::string_view symbol_names(void* library) {
   const link_map* map = nullptr;
-  dlinfo(library, RTLD_DI_LINKMAP, &map);
+  dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&map));
   uintptr_t start = 0, size = 0;
   for (const auto* entry = map->l_ld; entry->d_tag != DT_NULL; ++entry) {
     if (entry->d_tag == DT_STRTAB) start = entry->d_un.d_ptr;
