@@ -39,6 +39,12 @@ class Sums {
       term.reach = terms_[place + 1].reach + term.step * term.most;
       term.divisor = std::gcd(terms_[place + 1].divisor, term.step);
     }
+    // The larger steps move by multiples of their common divisor, and the smaller ones must make up the rest.
+    int64_t divisor = 0;
+    for (int place = 0; place < count_; ++place) {
+      divisor = std::gcd(divisor, terms_[place].step);
+      if (sum % divisor > terms_[place + 1].reach) return false;
+    }
     return search(0, sum);
   }
 

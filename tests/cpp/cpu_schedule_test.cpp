@@ -91,7 +91,9 @@ TEST(CpuSchedule, ThreadsShareSkewedBatchesAndOneLongDecode) {
 }
 
 TEST(CpuSchedule, PartialResultsStaySmallHoweverLargeTheCall) {
-  EXPECT_LT(Schedule(Shapes({{1, 1 << 30}}, 8, 4).problem, 2).partial_floats() * sizeof(float), 2 * sizeof(Scratch));
+  for (const int32_t keys : {1 << 22, 1 << 30}) {
+    EXPECT_LT(Schedule(Shapes({{1, keys}}, 8, 4).problem, 2).partial_floats() * sizeof(float), 2 * sizeof(Scratch));
+  }
   EXPECT_EQ(Schedule(Shapes({{1 << 20, 1 << 20}}, 8, 4).problem, 64).partial_floats(), 0);
   EXPECT_EQ(Schedule(Shapes({1000, {1, 1 << 20}}, 8, 4).problem, 64).partial_floats(), 0);
 }

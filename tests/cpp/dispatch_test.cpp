@@ -232,8 +232,9 @@ struct CacheDispatch : Dispatch {
 
   void SetUp() override {
     Dispatch::SetUp();
-    args.q = args.out = args.k = args.v = call.filled({2, 1, 1, 4}, 1).on(HARKEN_CUDA, kDevice);
-    args.k_cache = args.v_cache = call.filled({2, 8, 1, 4}, 1).on(HARKEN_CUDA, kDevice);
+    for (auto* rows : {&args.q, &args.out, &args.k, &args.v})
+      *rows = call.filled({2, 1, 1, 4}, 1).on(HARKEN_CUDA, kDevice);
+    for (auto* cache : {&args.k_cache, &args.v_cache}) *cache = call.filled({2, 8, 1, 4}, 1).on(HARKEN_CUDA, kDevice);
     args.rotary_cos = args.rotary_sin = call.filled({8, 2}, 1).on(HARKEN_CUDA, kDevice);
     args.cache_seqlens = call.ints({2}, {3, 6}).on(HARKEN_CUDA, kDevice);
   }

@@ -126,6 +126,10 @@ TEST(Validate, LargestSizesPass) {
   call.args.k.shape[0] = call.args.v.shape[0] = call.args.q.shape[0] = INT32_MAX;
   call.args.out.shape[0] = call.args.lse.shape[1] = INT32_MAX;
   call.args.cu_seqlens_q.shape[0] = call.args.cu_seqlens_k.shape[0] = int64_t{INT32_MAX} + 1;
+  // Results so large would reach over the real tensors. Nothing follows these addresses.
+  call.args.out.data = reinterpret_cast<void*>(uintptr_t{1} << 60);  // NOLINT(*-int-to-ptr)
+  call.args.lse.data = reinterpret_cast<void*>(uintptr_t{1} << 61);  // NOLINT(*-int-to-ptr)
+  call.args.lse.strides[0] = INT32_MAX;
   EXPECT_NO_THROW(forward_provider(call.args));
 }
 

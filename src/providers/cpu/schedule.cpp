@@ -144,7 +144,8 @@ Unit Schedule::unit_of(const Cut& cut, int64_t index) const {
 void Schedule::add(const Sequence& sequence, double share) {
   const int64_t rows = rows_of(sequence);
   const Range chunks = Chunks::covering(sequence.keys_in_use(problem_.window));
-  const bool splits = rows <= kFewRows && chunks.size() > 1;
+  constexpr int32_t kMostSplitChunks = 160;  // About seven million keys. Each chunk holds a partial result.
+  const bool splits = rows <= kFewRows && chunks.size() > 1 && chunks.size() <= kMostSplitChunks;
   const double heads_in_share = share * (splits ? chunks.size() : 1) / cost_of(problem_, sequence, rows);
   Cut cut{sequence};
   if (rows <= kNarrowRows) {
