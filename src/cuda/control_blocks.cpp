@@ -153,14 +153,15 @@ ControlLease::ControlLease(cudaStream_t stream) : stream_(stream) {
     gpu::check(cudaStreamGetCaptureInfo(stream, &status, &id, &graph), "asking about a graph capture");
   }
   if (status == cudaStreamCaptureStatusInvalidated) gpu::check(cudaErrorStreamCaptureInvalidated, "capturing a graph");
-  if (graph == nullptr) gpu::check(cudaStreamGetId(stream, &id), "identifying the stream");
+  const bool is_captured = status == cudaStreamCaptureStatusActive;
+  if (!is_captured) gpu::check(cudaStreamGetId(stream, &id), "identifying the stream");
   if (HARKEN_DRIVER(cuCtxGetId, 12000)(nullptr, &context_id) != CUDA_SUCCESS) {
     gpu::check(cudaErrorDeviceUninitialized, "identifying the context");
   }
 
   const std::lock_guard lock(pools().mutex);
   Pool& pool = pools().by_context[context_id];
-  memory_ = graph != nullptr ? pool.graph_block(id, graph, stream) : pool.own_block(id, stream);
+  memory_ = is_captured ? pool.graph_block(id, graph, stream) : pool.own_block(id, stream);
   if (memory_ != nullptr) return;
   shared_ = &pool.shared_block(id, stream);
   memory_ = shared_->memory;

@@ -331,11 +331,13 @@ def test_memory_grows_neither_with_the_scores_nor_with_the_keys(gpu):
     for lengths in [(2**11, 2**11), (1, 2**17), (2**17, 2**17)]:
         batch = random_batch(gpu, [lengths], heads=(8, 1), dims=(16, 16))
         call = to_device(gpu, packed(batch))
-        launch(call)  # Takes the control blocks.
-        with ThreadPoolExecutor(1) as new_thread:  # It has no workspace yet.
-            size, (out, lse) = new_thread.submit(bytes_allocated_by, partial(launch, call)).result()
+        launch(call)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):  # The workspace that was kept is another stream's.
+            size, (out, lse) = bytes_allocated_by(partial(launch, call))
+        torch.cuda.synchronize()
         workspaces.append(size - lse.nbytes)
-    assert max(workspaces) == workspaces[0] <= 2**26
+    assert 0 < max(workspaces) == workspaces[0] <= 2**26
     last_queries = replace(batch, q=batch.q[-8:], q_lens=torch.tensor([8]))
     assert_right(gpu, last_queries, fetch(out[-8:], lse[:, -8:]))
 
