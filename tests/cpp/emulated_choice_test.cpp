@@ -102,17 +102,18 @@ TEST(Architectures, CodeRunsOnItsChipIfThatHasTheFeaturesItNames) {
   EXPECT_TRUE(gpu::has_code_for("xcore1000", ""));
 }
 
-// GPUs are counted once in a process, so this takes a new one.
+// GPUs are counted once in a process, before its tests start, so this takes a new one.
 TEST(Architectures, PortableIsUnavailableOnAChipWithoutCode) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
+  setenv("HARKEN_EMULATED_ARCH", "gfx942", 1);
   const auto report = [] {
-    setenv("HARKEN_EMULATED_ARCH", "gfx942", 1);
     const Provider& portable = find_provider(built_providers(), "portable");
     std::cerr << portable.unavailable().value_or("") << '|' << portable.refuses({}).value_or("");
     std::_Exit(0);
   };
   EXPECT_EXIT(report(), testing::ExitedWithCode(0),
               "(emulated GPU is a gfx942, but this build's HARKEN_ARCHS is emulated.?){2}");
+  unsetenv("HARKEN_EMULATED_ARCH");
 }
 
 }  // namespace
