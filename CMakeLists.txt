@@ -69,7 +69,7 @@ harken_add_provider(ampere GPU CUDA_ARCHS "^([89].|...)$")
 harken_add_provider(portable GPU)
 harken_write_registry()
 if(harken_built_providers MATCHES "hopper|ampere")
-  add_subdirectory(src/cuda)
+  add_subdirectory(src/gpu/tensor_core)
 endif()
 
 add_library(harken SHARED $<TARGET_OBJECTS:harken_core>)

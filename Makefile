@@ -61,11 +61,11 @@ test-hip: $(VENV)/build-tools
 	$(CMAKE) -B $(BUILD)-hip -DHARKEN_VENDOR=hip -DHARKEN_ARCHS=gfx90a -DHARKEN_PROVIDERS=portable
 	$(BIN)/cmake --build $(BUILD)-hip
 	micromamba create -qy -p $(NEW_CLANG) --override-channels -c conda-forge clangxx=19 lld rocm-device-libs=6.4
-	for source in src/gpu/operations.cu src/providers/portable/forward.cu; do \
+	for source in src/gpu/ops/*.cu src/providers/portable/forward.cu; do \
 		$(NEW_CLANG)/bin/clang++ --no-default-config --target=x86_64-linux-gnu --sysroot=/ --gcc-toolchain=/usr -x hip \
 			--offload-arch=gfx942 --offload-device-only --rocm-path=/usr \
 			--rocm-device-lib-path=$(NEW_CLANG)/lib/amdgcn/bitcode -std=c++20 -O3 -ffp-contract=off -Iinclude -Isrc \
-			-include gpu/vendors/hip.hpp -DHARKEN_VENDOR_HEADER='"gpu/vendors/hip.hpp"' -DHARKEN_VENDOR_COMPILER \
+			-include gpu/runtime/vendors/hip.hpp -DHARKEN_VENDOR_HEADER='"gpu/runtime/vendors/hip.hpp"' -DHARKEN_VENDOR_COMPILER \
 			-DHARKEN_GPU_TYPE=10 -S $$source -o $(BUILD)-hip/$$(basename $$source).gfx942.s || exit; \
 	done
 

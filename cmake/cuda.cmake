@@ -59,24 +59,27 @@ function(harken_cuda_code least option_variable oldest_variable)
   set(${oldest_variable} ${oldest} PARENT_SCOPE)
 endfunction()
 
-# A tensor-core provider's kernels, with one source for each type and kind so that they compile side by side.
-# Further arguments are the forward kinds.
+# A tensor-core provider's kernels, with a source for each type and instance so that they compile side by side.
 function(harken_add_kernels provider code)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS instances.hpp)
+  file(STRINGS instances.hpp instances REGEX "^ *Instance{\"")
+  list(TRANSFORM instances REPLACE "^ *Instance{\"([a-z0-9_]+)\".*" "\\1")
   foreach(type BFLOAT16 FLOAT16)
-    foreach(kind ${ARGN})
-      set(source ${CMAKE_CURRENT_BINARY_DIR}/forward_${type}_${kind}.cu)
+    foreach(instance IN LISTS instances)
+      list(FIND instances ${instance} index)
+      set(source ${CMAKE_CURRENT_BINARY_DIR}/forward_${instance}_${type}.cu)
       file(CONFIGURE OUTPUT ${source} CONTENT [[
-#include "providers/@provider@/forward.cuh"
-namespace harken::@provider@ {
-template void launch_forward<HARKEN_@type@, @kind@>(size_t, const Params&, unsigned, cudaStream_t);
+#include "providers/@provider@/forward/kernel.cuh"
+namespace harken::tensor_core::@provider@ {
+template void launch_forward<HARKEN_@type@, @index@>(size_t, const Params&, unsigned, cudaStream_t);
 }
 ]] @ONLY)
       list(APPEND sources ${source})
     endforeach()
     set(source ${CMAKE_CURRENT_BINARY_DIR}/backward_${type}.cu)
     file(CONFIGURE OUTPUT ${source} CONTENT [[
-#include "providers/@provider@/backward.cuh"
-namespace harken::@provider@ {
+#include "providers/@provider@/backward/kernel.cuh"
+namespace harken::tensor_core::@provider@ {
 template void launch_backward<HARKEN_@type@, false>(size_t, const BackwardParams&, cudaStream_t);
 template void launch_backward<HARKEN_@type@, true>(size_t, const BackwardParams&, cudaStream_t);
 }

@@ -1,6 +1,6 @@
 # The GPU vendor of a build, and how its compiler is called. Sets HARKEN_GPU, or says why not in harken_gpu_problem.
 
-set(harken_vendor_header ${PROJECT_SOURCE_DIR}/src/gpu/vendors/${HARKEN_VENDOR}.hpp)
+set(harken_vendor_header ${PROJECT_SOURCE_DIR}/src/gpu/runtime/vendors/${HARKEN_VENDOR}.hpp)
 set(harken_oldest_arch 0)
 set(harken_built_archs "")
 set(HARKEN_GPU ON)

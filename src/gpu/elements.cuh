@@ -5,7 +5,7 @@
 #include <initializer_list>
 
 #include "core/problem.hpp"
-#include "gpu/platform.hpp"
+#include "gpu/runtime/platform.hpp"
 
 namespace harken::gpu {
 

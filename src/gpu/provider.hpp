@@ -1,7 +1,7 @@
 // What the native GPU providers have in common.
 #pragma once
 
-#include "gpu/platform.hpp"
+#include "gpu/runtime/platform.hpp"
 
 namespace harken::gpu {
 
@@ -13,7 +13,7 @@ class GpuProvider : public Provider {
   Refusal unavailable() const final;
   Refusal refuses(const Problem& problem) const override;
 
-  // One launch each, in operations.cu.
+  // One launch each, in ops/.
   void append(const Problem& problem, const Append& append, void* stream) const final;
   void scatter(const Scatter& scatter, void* stream) const final;
   void merge(const Merge& merge, void* stream) const final;

@@ -33,7 +33,7 @@ if(HARKEN_VENDOR STREQUAL "emulator")
   add_executable(musa_test ../emulator/musa/musa_test.cpp
     ${PROJECT_SOURCE_DIR}/src/gpu/platform.cpp ${PROJECT_SOURCE_DIR}/src/gpu/device_guard.cpp)
   target_include_directories(musa_test PRIVATE ../emulator/musa ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(musa_test PRIVATE HARKEN_VENDOR_HEADER="gpu/vendors/musa.hpp" HARKEN_BUILT_ARCHS="mp_31")
+  target_compile_definitions(musa_test PRIVATE HARKEN_VENDOR_HEADER="gpu/runtime/vendors/musa.hpp" HARKEN_BUILT_ARCHS="mp_31")
   target_link_libraries(musa_test PRIVATE GTest::gtest_main)
   add_test(NAME musa_test COMMAND musa_test)
 endif()

@@ -1,5 +1,5 @@
 // The integer logic of the GPU's backward pass, against brute force.
-#include "cuda/backward_work.hpp"
+#include "gpu/tensor_core/backward/work.hpp"
 
 #include <gmock/gmock.h>
 
@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-namespace harken::cuda {
+namespace harken::tensor_core {
 namespace {
 
 constexpr BackwardTiling kTiling = {.rows = 4, .keys = 6, .blocks = 10};
@@ -36,14 +36,14 @@ int count_visible(const Problem& problem, int32_t row_tile, Range keys) {
 }
 
 // Returns the visible pairs that its steps cover.
-int check_item(const Problem& problem, const BackwardItem& item, std::map<int32_t, uint32_t>& turns) {
+int check_item(const Problem& problem, const BackwardItem& item, std::map<int32_t, uint32_t>& semaphores) {
   int covered = 0;
   for (int32_t step = item.steps.begin; step < item.steps.end; ++step) {
     const int32_t row_tile = step / problem.group_size(), visible = count_visible(problem, row_tile, item.keys);
     const int32_t queries = smaller(problem.q.rows - row_tile * kTiling.rows, kTiling.rows);
     EXPECT_GT(visible, 0);
     EXPECT_EQ(item.unmasked.contains(step), visible == queries * kTiling.keys);
-    EXPECT_EQ(turn_of(item, problem.window, row_tile * kTiling.rows, kTiling.keys), turns[step]++);
+    EXPECT_EQ(tiles_adding_before(item, problem.window, row_tile * kTiling.rows, kTiling.keys), semaphores[step]++);
     for (const Range keys : {Range{0, 2}, Range{2, 4}, Range{4, 6}}) {
       const Range own = {item.keys.begin + keys.begin, smaller(item.keys.begin + keys.end, item.keys.end)};
       EXPECT_EQ(steps_seeing(item, problem.window, problem.group_size(), keys, kTiling.rows).contains(step),
@@ -63,12 +63,12 @@ TEST(BackwardItems, LeaveTheStepsThatOneSumCannotTakeToSequels) {
   int32_t next = divide_up(problem.q.rows, kTiling.rows) * problem.q.heads;
   for (const uint32_t part : {0, 1}) {
     BackwardItem item = backward_item(problem, {0, 0, 0}, kTiling, part, 2);
-    for (bool is_first = true;; is_first = false, item.become_sequel(most)) {
-      EXPECT_EQ(item.goes_on, !is_first);
+    for (bool is_first = true;; is_first = false, item.become_continuation(most)) {
+      EXPECT_EQ(item.continues, !is_first);
       EXPECT_EQ(item.steps.end, next);
       EXPECT_LE(item.steps.size(), most);
       next = item.steps.begin;
-      if (!item.has_sequel()) break;
+      if (!item.has_continuation()) break;
     }
   }
   EXPECT_EQ(next, 0);
@@ -80,14 +80,14 @@ TEST(BackwardItems, CoverEachVisiblePairOnceAndTakeConsecutiveTurns) {
     const Problem problem = random_problem(random);
     const uint32_t parts = 1 + random() % 4;
     const uint32_t tiles = count_key_tiles(dense_sequence(problem, 0), problem.window, kTiling.keys);
-    std::map<int32_t, uint32_t> turns;
+    std::map<int32_t, uint32_t> semaphores;
     int uncovered = 0;
     for (int32_t row_tile = 0; row_tile * kTiling.rows < problem.q.rows; ++row_tile) {
       uncovered += problem.group_size() * count_visible(problem, row_tile, {0, problem.k.rows});
     }
     for (uint32_t number = 0; number < tiles * parts; ++number) {
       const KeyTile tile = {0, 0, static_cast<int32_t>(number / parts)};
-      uncovered -= check_item(problem, backward_item(problem, tile, kTiling, number % parts, parts), turns);
+      uncovered -= check_item(problem, backward_item(problem, tile, kTiling, number % parts, parts), semaphores);
     }
     ASSERT_EQ(uncovered, 0) << "trial " << trial;
   }
@@ -127,4 +127,4 @@ TEST(SequenceAt, SkipsEmptySequences) {
 }
 
 }  // namespace
-}  // namespace harken::cuda
+}  // namespace harken::tensor_core

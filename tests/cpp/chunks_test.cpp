@@ -1,11 +1,11 @@
 // How keys are cut into chunks, which fixes the bits of a long sequence.
-#include "cuda/chunks.hpp"
+#include "gpu/tensor_core/split_kv/chunks.hpp"
 
 #include <gmock/gmock.h>
 
 #include <set>
 
-namespace harken::cuda {
+namespace harken::tensor_core {
 namespace {
 
 using testing::FieldsAre;
@@ -99,28 +99,28 @@ TEST(Chunks, UnderTokenInvarianceIgnoreLengthsAndHeads) {
   }
 }
 
-TEST(Split, GivesNoTwoUnitsTheSameGranuleOrCounter) {
+TEST(Split, GivesNoTwoUnitsTheSamePartialOrCounter) {
   constexpr uint32_t kHeads = 3;
-  std::set<uint32_t> granules;
+  std::set<uint32_t> partials;
   std::set<uint32_t> counters;
   uint32_t end = 0;
-  for (const uint32_t unit_granules : {1, 3, 1, 16, 2}) {
+  for (const uint32_t unit_partials : {1, 3, 1, 16, 2}) {
     for (const Range chunks : {Range{4, 7}, Range{0, 2}}) {
       const Split split{end, chunks};
-      end += kHeads * chunks.size() * unit_granules;
-      for (uint32_t index = 0; index < kHeads * unit_granules; ++index) {
-        const uint32_t head = index / unit_granules;
-        const uint32_t granule = index % unit_granules;
-        EXPECT_TRUE(counters.insert(split.counter(unit_granules, head, granule * kGranuleRows)).second);
+      end += kHeads * chunks.size() * unit_partials;
+      for (uint32_t index = 0; index < kHeads * unit_partials; ++index) {
+        const uint32_t head = index / unit_partials;
+        const uint32_t partial = index % unit_partials;
+        EXPECT_TRUE(counters.insert(split.counter(unit_partials, head, partial * kPartialRows)).second);
         for (int32_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
-          EXPECT_TRUE(granules.insert(split.granule(unit_granules, head, chunk) + granule).second);
+          EXPECT_TRUE(partials.insert(split.partial(unit_partials, head, chunk) + partial).second);
         }
       }
-      EXPECT_EQ(*granules.rbegin(), end - 1);
+      EXPECT_EQ(*partials.rbegin(), end - 1);
       EXPECT_LT(*counters.rbegin(), end / 2);
     }
   }
 }
 
 }  // namespace
-}  // namespace harken::cuda
+}  // namespace harken::tensor_core

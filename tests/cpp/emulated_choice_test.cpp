@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "core/borrowed.hpp"
-#include "gpu/architectures.hpp"
+#include "gpu/runtime/architectures.hpp"
 #include "problems.hpp"
 #include "refusals.hpp"
 #include "vendors.hpp"

@@ -3,7 +3,7 @@
 #include <tuple>
 
 #include "core/error.hpp"
-#include "gpu/platform.hpp"
+#include "gpu/runtime/platform.hpp"
 #include "problems.hpp"
 #include "providers/portable/plan.cuh"
 
@@ -164,8 +164,8 @@ class PortablePlan : public testing::Test, protected Problems {
   PortablePlan() : Problems(HARKEN_BFLOAT16) {}
 
   // Of decodes with 8 rows for each of 8 KV heads. A plan reads only the lengths.
-  std::vector<portable::Plan> plan(const std::vector<int32_t>& lengths) {
-    std::vector<portable::Plan> plans(lengths.size() + 1);
+  std::vector<portable::SequencePlan> plan(const std::vector<int32_t>& lengths) {
+    std::vector<portable::SequencePlan> plans(lengths.size() + 1);
     portable::Params params{};
     params.plans = plans.data();
     params.multiprocessors = 132;

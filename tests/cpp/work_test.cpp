@@ -1,12 +1,12 @@
 // The integer logic of the GPU kernels, against brute force.
-#include "cuda/work.hpp"
+#include "gpu/tensor_core/schedule/work.hpp"
 
 #include <gmock/gmock.h>
 
 #include <random>
 #include <set>
 
-namespace harken::cuda {
+namespace harken::tensor_core {
 namespace {
 
 constexpr int32_t kNone = Window::kUnbounded;
@@ -131,4 +131,4 @@ TEST(ScoresLeftOf, FollowsTheFragmentLayout) {
 }
 
 }  // namespace
-}  // namespace harken::cuda
+}  // namespace harken::tensor_core

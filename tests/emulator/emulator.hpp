@@ -1,6 +1,6 @@
-// A vendor whose GPUs are fibers on the CPU, and whose memory is the host's. src/gpu/vendors/cuda.hpp says what a
-// policy defines. HARKEN_EMULATED_WARP sets the width of a warp, which is 32 by default. The GPUs' architecture
-// is HARKEN_EMULATED_ARCH, and by default the one that the build has code for.
+// A vendor whose GPUs are fibers on the CPU, and whose memory is the host's. src/gpu/runtime/vendors/cuda.hpp says what
+// a policy defines. HARKEN_EMULATED_WARP sets the width of a warp, which is 32 by default. The GPUs' architecture is
+// HARKEN_EMULATED_ARCH, and by default the one that the build has code for.
 #pragma once
 
 #include <bit>

@@ -1,9 +1,9 @@
 // A warp's matrix products, 16 rows by 8 columns and 16 deep.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "gpu/tensor_core/ptx.cuh"
 
-namespace harken::ampere {
+namespace harken::tensor_core::ampere {
 
 #define HARKEN_MMA(TYPE)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
@@ -27,4 +27,4 @@ HARKEN_DEVICE void multiply_add(float* sums, uint4 a, uint4 b) {
   multiply_add_8<Element>(sums + 4, a, b.z, b.w);
 }
 
-}  // namespace harken::ampere
+}  // namespace harken::tensor_core::ampere

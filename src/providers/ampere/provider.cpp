@@ -1,17 +1,14 @@
 // The ampere provider: bf16 and fp16 on sm_80 and later.
-#include "cuda/provider.hpp"
+#include "gpu/tensor_core/provider.hpp"
 
-#include "providers/ampere/variants.hpp"
+#include "providers/ampere/instances.hpp"
 
 namespace harken {
-namespace ampere {
+namespace tensor_core::ampere {
 namespace {
 
-bool needs_general_kernel(const Problem& problem, const Dropout& dropout) {
-  return cuda::needs_modifiers(problem) || cuda::needs_rare_paths(problem, dropout);
-}
-
-cuda::Tiling tiling_of(const Shape& shape, const Problem& problem) {
+Tiling tiling_of(const Problem& problem, const Policies& needs) {
+  const Shape shape = shape_of(choose_shape(kShapes, problem), kInstances[choose_instance(kInstances, needs)].policies);
   constexpr int kReservedBytes = 1024;  // By the driver, for each block.
   const int device = problem.device.index;
   int shared_bytes = 0;
@@ -21,62 +18,56 @@ cuda::Tiling tiling_of(const Shape& shape, const Problem& problem) {
   return {shape.rows(), shape.keys, shape.head_dim_v, resident * gpu::gpus()[device].multiprocessors};
 }
 
-template <harken_dtype kType>
-auto launcher(Kind kind) {
-  return kind == kEven    ? launch_forward<kType, kEven>
-         : kind == kPlain ? launch_forward<kType, kPlain>
-                          : launch_forward<kType, kGeneral>;
-}
-
-template <harken_dtype kType>
-constexpr std::array kBackwardLaunchers = {launch_backward<kType, false>, launch_backward<kType, true>};
-
-class AmpereProvider final : public cuda::TensorCoreProvider {
+class AmpereProvider final : public TensorCoreProvider {
  public:
   AmpereProvider() : TensorCoreProvider(HARKEN_OLDEST_ARCH, kAnyLater) {}
 
   const char* name() const override { return "ampere"; }
   int rank() const override { return 80; }
 
-  // Dropout turns a plain kernel into a general one, which needs no more.
+  // Dropout needs the general instance, whose tiles are no larger.
   size_t workspace_bytes(const Problem& problem) const override {
-    const Shape shape = shape_of(cuda::choose_shape(kShapes, problem), needs_general_kernel(problem, {}));
-    return cuda::workspace_bytes(problem, tiling_of(shape, problem));
+    return tensor_core::workspace_bytes(problem, tiling_of(problem, policies_needed(problem, {})));
   }
 
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
-    const size_t index = cuda::choose_shape(kShapes, problem);
-    const bool general = needs_general_kernel(problem, dropout);
-    const cuda::Tiling tiling = tiling_of(shape_of(index, general), problem);
+    Policies needs = policies_needed(problem, dropout);
+    const Tiling tiling = tiling_of(problem, needs);
     const Params params(problem, dropout, tiling, resources);
     const uint32_t items = params.even_batch.items;
-    const bool even = items > 0 && items <= INT32_MAX && problem.q.rows * params.group.divisor() > cuda::kBandRows;
-    const Kind kind = general ? kGeneral : even ? kEven : kPlain;
-    const auto launch =
-        problem.dtype == HARKEN_FLOAT16 ? launcher<HARKEN_FLOAT16>(kind) : launcher<HARKEN_BFLOAT16>(kind);
-    launch(index, params, kind == kEven ? items : tiling.blocks, static_cast<cudaStream_t>(resources.stream));
+    if (items > 0 && items <= INT32_MAX && problem.q.rows * params.group.divisor() > kSubtileRows) {
+      needs.schedule = Schedule::kEvenBatch;
+    }
+    const size_t chosen = choose_instance(kInstances, needs);
+    const unsigned blocks = kInstances[chosen].policies.schedule == Schedule::kEvenBatch ? items : tiling.blocks;
+    with_16_bit_type(problem.dtype, [&](auto type) {
+      with_index<kInstances.size()>(chosen, [&](auto instance) {
+        ampere::launch_forward<type, instance>(choose_shape(kShapes, problem), params, blocks,
+                                               static_cast<cudaStream_t>(resources.stream));
+      });
+    });
   }
 
-  void launch_backward(const cuda::Backward& backward, cudaStream_t stream) const override {
-    const bool general = cuda::needs_general_backward(backward.problem, backward.dropout);
-    const auto launch =
-        (backward.problem.dtype == HARKEN_FLOAT16 ? kBackwardLaunchers<HARKEN_FLOAT16>
-                                                  : kBackwardLaunchers<HARKEN_BFLOAT16>)[general ? 1 : 0];
-    launch(cuda::choose_backward_shape(kBackwardShapes, backward.problem), backward, stream);
+  void launch_backward(const Backward& backward, cudaStream_t stream) const override {
+    const bool general = needs_general_backward(backward.problem, backward.dropout);
+    with_16_bit_type(backward.problem.dtype, [&](auto type) {
+      const auto launch = general ? ampere::launch_backward<type, true> : ampere::launch_backward<type, false>;
+      launch(choose_backward_shape(kBackwardShapes, backward.problem), backward, stream);
+    });
   }
 
-  cuda::BackwardTiling backward_tiling(const Problem& problem, bool /*general*/) const override {
-    const BackwardShape& shape = kBackwardShapes[cuda::choose_backward_shape(kBackwardShapes, problem)];
-    return {shape.rows(), shape.keys, gpu::gpus()[problem.device.index].multiprocessors, cuda::SumOrder::kFragments};
+  BackwardTiling backward_tiling(const Problem& problem, bool /*general*/) const override {
+    const BackwardShape& shape = kBackwardShapes[choose_backward_shape(kBackwardShapes, problem)];
+    return {shape.rows(), shape.keys, gpu::gpus()[problem.device.index].multiprocessors, SumOrder::kFragments};
   }
 };
 
 }  // namespace
-}  // namespace ampere
+}  // namespace tensor_core::ampere
 
 const Provider& ampere_provider() {
-  static const ampere::AmpereProvider kProvider;
+  static const tensor_core::ampere::AmpereProvider kProvider;
   return kProvider;
 }
 

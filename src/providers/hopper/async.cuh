@@ -3,9 +3,9 @@
 
 #include <cuda.h>
 
-#include "cuda/ptx.cuh"
+#include "gpu/tensor_core/ptx.cuh"
 
-namespace harken::hopper {
+namespace harken::tensor_core::hopper {
 
 // True in one lane. The compiler knows that, which a test of the lane's number would not tell it.
 HARKEN_DEVICE bool is_elected() {
@@ -71,7 +71,7 @@ class Barrier {
         : "memory");
   }
 
-  HARKEN_DEVICE uint32_t address() const { return cuda::shared_address(&state_); }
+  HARKEN_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
   uint64_t state_;
@@ -175,4 +175,4 @@ class Box {
   int32_t head_, skipped_, end_row_, page_;
 };
 
-}  // namespace harken::hopper
+}  // namespace harken::tensor_core::hopper

@@ -2,16 +2,12 @@
 
 #include <numeric>
 
-#include "gpu/driver.hpp"
+#include "gpu/runtime/driver.hpp"
 
-namespace harken::hopper {
+namespace harken::tensor_core::hopper {
 namespace {
 
-using cuda::is_aligned;
-using cuda::is_compact;
-
 constexpr int64_t kElementBytes = 2;
-constexpr int kSwizzleRows = 8;
 
 // A map's bounds are its tensor's, but a box must end where its sequence does. So the row axis appears twice, as
 // (row in the box, row), with the base moved one box back. A box at (box_rows - n, first + n) then starts at row
@@ -77,20 +73,21 @@ ReadAhead plan_read_ahead(const Problem& problem) {
           .page_bytes = {page_bytes, problem.v_table.data == problem.k_table.data ? whole_page_bytes(problem.v) : 0},
           .key_bytes = static_cast<uint32_t>(kElementBytes * problem.k.heads * problem.k.columns),
           .lengths = lengths,
-          .sequences = cuda::Divider(problem.paged() ? problem.sequences : smaller(problem.sequences, problem.k.pages)),
-          .page_pieces = cuda::Divider(divide_up(page_bytes, ReadAhead::kPieceBytes))};
+          .sequences = Divider(problem.paged() ? problem.sequences : smaller(problem.sequences, problem.k.pages)),
+          .page_pieces = Divider(divide_up(page_bytes, ReadAhead::kPieceBytes))};
 }
 
-}  // namespace
-
+// The hint, and the guess that no sequence is empty, only choose between kernels that give the same bits.
 bool seems_to_decode(const Problem& problem) {
   int64_t most_queries = problem.q.rows;
   if (problem.packed()) most_queries -= smaller(problem.sequences, problem.q.rows) - 1;
   if (problem.max_seqlen_q > 0) most_queries = smaller<int64_t>(most_queries, problem.max_seqlen_q);
-  return most_queries * problem.group_size() <= cuda::kMostDecodeRows;
+  return most_queries * problem.group_size() <= kMostDecodeRows;
 }
 
-Params::Params(const Problem& problem, const Dropout& dropout, const cuda::Tiling& tiling, const Resources& resources)
+}  // namespace
+
+Params::Params(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources)
     : Launch(problem, dropout, tiling, resources),
       q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size())),
       kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1, true),
@@ -98,7 +95,18 @@ Params::Params(const Problem& problem, const Dropout& dropout, const cuda::Tilin
       may_gather(problem.window.left != Window::kUnbounded || kv[0].box_rows == 0 || kv[1].box_rows == 0),
       read_ahead(seems_to_decode(problem) ? plan_read_ahead(problem) : ReadAhead{}) {}
 
-BackwardParams::BackwardParams(const cuda::Backward& backward)
+Policies Params::narrowed(Policies needs) const {
+  if (needs.keys == KeySource::kAlignedRows && kv[0].box_rows > 0 && kv[1].box_rows > 0) needs.keys = KeySource::kTma;
+  if (even_batch.items > 0) {
+    needs.schedule = Schedule::kEvenBatch;
+  } else if (problem.sequences <= kKeptSequences) {
+    needs.schedule =
+        seems_to_decode(problem) && problem.out_remainder == nullptr ? Schedule::kDecode : Schedule::kVarlen;
+  }
+  return needs;
+}
+
+BackwardParams::BackwardParams(const Backward& backward)
     : Backward(backward),
       q(make_source(problem.q, {}, tiling.rows, 1)),
       dout(make_source(gradients.dout, {}, tiling.rows, 1)),
@@ -108,4 +116,4 @@ BackwardParams::BackwardParams(const cuda::Backward& backward)
   }
 }
 
-}  // namespace harken::hopper
+}  // namespace harken::tensor_core::hopper

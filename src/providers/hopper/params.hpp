@@ -4,13 +4,10 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "cuda/backward.hpp"
-#include "providers/hopper/variants.hpp"
+#include "gpu/tensor_core/backward/params.hpp"
+#include "providers/hopper/instances.hpp"
 
-namespace harken::hopper {
-
-// The hint and the guess that no sequence is empty only choose between kernels that give the same bits.
-bool seems_to_decode(const Problem& problem);
+namespace harken::tensor_core::hopper {
 
 // How Q, K or V reaches shared memory.
 struct Source {
@@ -32,33 +29,36 @@ struct ReadAhead {
   uint32_t page_bytes[2] = {};
   uint32_t key_bytes = 0;  // Of all heads of K.
   Indices lengths;         // Not given: all keys are in use.
-  cuda::Divider sequences, page_pieces;
+  Divider sequences, page_pieces;
 };
 
-struct Params : cuda::Launch {
+struct Params : Launch {
   // For a problem with at least one row of output.
-  Params(const Problem& problem, const Dropout& dropout, const cuda::Tiling& tiling, const Resources& resources);
+  Params(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources);
+
+  // Narrows what the call needs to what these parameters allow.
+  Policies narrowed(Policies needs) const;
 
   Source q;
   Source kv[2];
-  bool may_gather;  // Keys.
+  bool may_gather;  // Keys, for lack of a map or at a window's left edge.
   ReadAhead read_ahead;
 };
 
-struct BackwardParams : cuda::Backward {
+struct BackwardParams : Backward {
   // For a problem with queries and keys.
-  explicit BackwardParams(const cuda::Backward& backward);
+  explicit BackwardParams(const Backward& backward);
 
   Source q, dout;
   Source kv[2];
 };
 
 // The device is the current one.
-template <harken_dtype kType, Kind kKind>
+template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
 template <harken_dtype kType>
 void launch_short(size_t shape, const Params& params, cudaStream_t stream);
-template <harken_dtype kType, bool kGeneral>
+template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 
-}  // namespace harken::hopper
+}  // namespace harken::tensor_core::hopper

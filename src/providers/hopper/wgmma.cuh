@@ -1,9 +1,9 @@
 // Warpgroup matrix products: 64 rows by N columns, 16 deep, on tiles in the 128-byte swizzle.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "gpu/tensor_core/ptx.cuh"
 
-namespace harken::hopper {
+namespace harken::tensor_core::hopper {
 
 // The half of a matrix descriptor that varies. Adding bytes / 16 moves it along.
 HARKEN_DEVICE uint32_t descriptor(uint32_t address, int slab_bytes) { return address / 16 + (slab_bytes / 16 << 16); }
@@ -79,4 +79,4 @@ HARKEN_DEFINE_WGMMA(128)
 HARKEN_DEFINE_WGMMA(192)
 HARKEN_DEFINE_WGMMA(256)
 
-}  // namespace harken::hopper
+}  // namespace harken::tensor_core::hopper

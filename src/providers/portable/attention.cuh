@@ -12,10 +12,10 @@ struct KeyOffsets {
   int64_t k[kTileKeys], v[kTileKeys];
 };
 
-template <typename Type, int kGroups, Kind kKind>
+template <typename Type, int kGroups, Job kJob>
 class Attention {
  public:
-  static constexpr int kOwnRows = kKind == kTall ? rows_of_a_thread(kGroups) : 1;
+  static constexpr int kOwnRows = kJob == kTall ? rows_of_a_thread(kGroups) : 1;
   static constexpr int kRows = kTeams * kOwnRows;
 
  protected:

@@ -1,5 +1,15 @@
+// The portable forward pass: its kernels and their launches.
+//
+//   plan_items      one block numbers every sequence's items, and picks the decodes to split (split-KV)
+//   attend<kTall>   a block takes a tile of many rows at a time, and is bound by arithmetic
+//   attend<kShort>  a block takes a tile of 8 rows at a time, and is bound by memory
+//   finish          combines the partials of split decodes, and overwrites bad sequences with NaN
+//
+// Threads meet only at __syncthreads and in shuffles among a team's 16 lanes, and there are no atomics, so that any
+// vendor's GPU can run it.
 #include "providers/portable/forward.hpp"
 
+#include "gpu/ops/fill_rows.cuh"
 #include "providers/portable/short.cuh"
 #include "providers/portable/tall.cuh"
 
@@ -10,57 +20,43 @@ namespace {
 constexpr int kBlocksOfAMultiprocessor = 32;
 
 // Its kResidentBlocks are as many as the registers of a multiprocessor hold without spills.
-template <typename Type, int kGroups, Kind kKind>
-using BlockOf = std::conditional_t<kKind == kTall, TallItem<Type, kGroups>, ShortItem<Type, kGroups>>;
+template <typename Type, int kGroups, Job kJob>
+using BlockOf = std::conditional_t<kJob == kTall, TallItem<Type, kGroups>, ShortItem<Type, kGroups>>;
 
-// By `teams` teams, of which this thread's is number `team`.
-template <typename Type>
-__device__ void fill_rows(const Problem& problem, int32_t page, Range rows, float out_value, float lse, int64_t team,
-                          int64_t teams) {
-  const Rows& out = problem.out;
-#pragma unroll 1
-  for (int64_t index = team; index < int64_t{rows.size()} * out.heads; index += teams) {
-    const int64_t row = rows.begin + index / out.heads, head = index % out.heads;
-    auto* to = static_cast<typename Type::Bits*>(out.data) + out.offset(page, row, head);
-#pragma unroll 1
-    for (int column = team_lane(); column < out.columns; column += kTeamThreads) {
-      to[column * out.column_stride] = Type::encode(out_value);
-    }
-    if (problem.lse.data != nullptr && team_lane() == 0) {
-      static_cast<float*>(problem.lse.data)[problem.lse.offset(page, row, head)] = lse;
-    }
-  }
-}
+// Among those that fill rows.
+struct Team {
+  static constexpr int kLanes = kTeamThreads;
+  using Index = int64_t;
+  static __device__ int lane() { return team_lane(); }
 
-template <typename Type, int kGroups, Kind kKind>
-__global__ void HARKEN_KERNEL_BOUNDS(kThreads, (BlockOf<Type, kGroups, kKind>::kResidentBlocks))
+  int64_t number;
+  int64_t count;
+};
+
+template <typename Type, int kGroups, Job kJob>
+__global__ void HARKEN_KERNEL_BOUNDS(kThreads, (BlockOf<Type, kGroups, kJob>::kResidentBlocks))
     attend(const Params params) {
-  using Block = BlockOf<Type, kGroups, kKind>;
+  using Block = BlockOf<Type, kGroups, kJob>;
   static_assert(sizeof(typename Block::Shared) <= kMaxSharedBytes);
   __shared__ gpu::Pack<gpu::Float32> memory[sizeof(typename Block::Shared) / kWideBytes];
   auto& shared = *reinterpret_cast<typename Block::Shared*>(memory);
   const Problem& problem = params.problem;
-  if (kKind == kShort && problem.packed()) {
-    const Range used = rows_in_sequences(problem);
-    const int64_t team = blockIdx.x * kTeams + threadIdx.x / kTeamThreads;
-#pragma unroll 1
-    for (int side = 0; side < 2; ++side) {
-      const Range padding = side == 0 ? Range{0, used.begin} : Range{used.end, problem.q.rows};
-      fill_rows<Type>(problem, 0, padding, 0, -INFINITY, team, gridDim.x * kTeams);
-    }
+  if (kJob == kShort && problem.packed()) {
+    gpu::zero_padding<typename Type::Bits>(problem,
+                                           Team{blockIdx.x * kTeams + threadIdx.x / kTeamThreads, gridDim.x * kTeams});
   }
-  for_each_item<kKind>(params, Block::kRows, [&](const Item& item) { Block(params, shared, item).run(); });
+  for_each_item<kJob>(params, Block::kRows, [&](const Item& item) { Block(params, shared, item).run(); });
 }
 
-// Folds the chunks of split sequences, and overwrites the rows of bad ones.
+// Combines the chunks of split sequences, and overwrites the rows of bad ones.
 template <typename Type, int kGroups>
 __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 4) finish(const Params params) {
   const Problem& problem = params.problem;
   const int team = threadIdx.x / kTeamThreads;
-  for (int64_t fold = blockIdx.x * kTeams + team; fold < total_of(params, kFold); fold += gridDim.x * kTeams) {
-    const Plan& plan = find_plan(params, kFold, fold);
+  for (int64_t number = blockIdx.x * kTeams + team; number < total_of(params, kCombine); number += gridDim.x * kTeams) {
+    const SequencePlan& plan = find_plan(params, kCombine, number);
     if (plan.is_bad) continue;
-    const auto row = static_cast<int32_t>(fold - plan.before[kFold]);
+    const auto row = static_cast<int32_t>(number - plan.before[kCombine]);
     const Query query = {row / problem.q.heads, row % problem.q.heads};
     const Slot<kGroups>* slots = Slot<kGroups>::first_of(params, plan, query);
     Result<kGroups> total;
@@ -73,18 +69,19 @@ __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 4) finish(const Params params) {
         if (i < left) batch[i] = slots[i].load();
       }
 #pragma unroll
-      for (const Result<kGroups>& result : batch) total.fold(result);
+      for (const Result<kGroups>& result : batch) total.combine(result);
     }
     total.template write<Type>(params, plan.sequence, query);
   }
   for (int64_t index = blockIdx.x; index < problem.sequences; index += gridDim.x) {
-    const Plan& plan = params.plans[index];
+    const SequencePlan& plan = params.plans[index];
     if (!plan.is_bad) continue;
-    fill_rows<Type>(problem, plan.sequence.q_page, rows_to_poison(problem, plan.sequence), NAN, NAN, team, kTeams);
+    gpu::fill_rows(problem, plan.sequence.q_page, rows_to_poison(problem, plan.sequence), Type::encode(NAN), NAN,
+                   Team{team, kTeams});
   }
 }
 
-size_t plan_bytes(const Problem& problem) { return (problem.sequences + size_t{1}) * sizeof(Plan); }
+size_t plan_bytes(const Problem& problem) { return (problem.sequences + size_t{1}) * sizeof(SequencePlan); }
 
 int64_t most_unit_rows(const Problem& problem) { return int64_t{problem.q.rows} * problem.group_size(); }
 bool may_be_short(const Problem& problem) { return problem.packed() || most_unit_rows(problem) <= kMostShortRows; }
@@ -123,7 +120,7 @@ void forward(const Problem& problem, const Resources& resources) {
   const gpu::DeviceGuard guard(problem.device.index);
   const int groups = groups_for(problem.v.columns);
   const Params params{.problem = problem,
-                      .plans = static_cast<Plan*>(resources.workspace),
+                      .plans = static_cast<SequencePlan*>(resources.workspace),
                       .slots = static_cast<char*>(resources.workspace) + plan_bytes(problem),
                       .tall_rows = kTeams * rows_of_a_thread(groups),
                       .multiprocessors = gpu::gpus()[problem.device.index].multiprocessors,

@@ -1,7 +1,7 @@
 // Numbers the items of every sequence, on the device, since only it may know the lengths.
 #pragma once
 
-#include "gpu/platform.hpp"
+#include "gpu/runtime/platform.hpp"
 #include "providers/portable/work.hpp"
 
 namespace harken::portable {
@@ -34,7 +34,7 @@ __device__ inline Sums sum_over_block(int64_t value) {
 
 // What a sequence asks for, over all KV heads, if its tiles are short.
 struct Load {
-  __device__ Load(const Problem& problem, const Plan& plan) : chunks(larger(plan.chunks.size(), 1)) {
+  __device__ Load(const Problem& problem, const SequencePlan& plan) : chunks(larger(plan.chunks.size(), 1)) {
     if (const int64_t unit = unit_rows(problem, plan.sequence); unit <= kMostShortRows) {
       rows = problem.k.heads * unit;
       tiles = problem.k.heads * divide_up<int64_t>(unit, kTeams);
@@ -63,17 +63,17 @@ static __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 1) plan_items(const Params
   };
   const auto sum_over_loads = [&](auto term) {
     int64_t sum = 0;
-    for_each_plan([&](const Plan& plan) { sum += term(Load(problem, plan)); });
+    for_each_plan([&](const SequencePlan& plan) { sum += term(Load(problem, plan)); });
     return sum_over_block(sum);
   };
 
   int64_t disordered = 0;
-  for_each_plan([&](Plan& plan) {
+  for_each_plan([&](SequencePlan& plan) {
     const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(&plan - params.plans));
     plan = {sequence, chunks_of(problem, sequence), sequence.fault != Fault::kNone};
     disordered += sequence.fault == Fault::kCuSeqlensQ ? 1 : 0;
   });
-  // Such a sequence's NaN may cover another's rows, and would race with their fold.
+  // Such a sequence's NaN may cover another's rows, and would race with their combine.
   const bool may_split = sum_over_block(disordered).total == 0;
 
   // A sequence is worth splitting if a tile of it is over a quarter of a block's fair share, at four blocks a
@@ -87,7 +87,7 @@ static __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 1) plan_items(const Params
   const int64_t lower_bar = larger(bar / 2, worth);
   const auto hoped_for = [=](const Load& load) { return load.slots_if_over(lower_bar) - load.slots_if_over(bar); };
   int64_t hopes = bar == worth ? 0 : sum_over_loads(hoped_for).before, counts[kCounts] = {};
-  for_each_plan([&](Plan& plan) {
+  for_each_plan([&](SequencePlan& plan) {
     const Load load(problem, plan);
     hopes += hoped_for(load);
     const bool split = load.slots_if_over(taken + hopes <= kSlots ? lower_bar : bar) > 0;
@@ -97,7 +97,7 @@ static __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 1) plan_items(const Params
     counts[kTall] += unit > kMostShortRows ? problem.k.heads * divide_up<int64_t>(unit, params.tall_rows) : 0;
     counts[kShort] += split ? 0 : load.tiles;
     counts[kPiece] += split ? load.tiles * load.chunks : 0;
-    counts[kFold] += split ? load.rows : 0;
+    counts[kCombine] += split ? load.rows : 0;
     counts[kSlot] += split ? load.rows * load.chunks : 0;
   });
 
@@ -107,20 +107,20 @@ static __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 1) plan_items(const Params
     counts[count] = sums.before;
     if (threadIdx.x == 0) params.plans[problem.sequences].before[count] = sums.total;
   }
-  for_each_plan([&](Plan& plan) {
+  for_each_plan([&](SequencePlan& plan) {
     for (int count = 0; count < kCounts; ++count) plan.before[count] += counts[count];
   });
 }
 
-__device__ inline int64_t total_of(const Params& params, Kind kind) {
-  return params.plans[params.problem.sequences].before[kind];
+__device__ inline int64_t total_of(const Params& params, Job job) {
+  return params.plans[params.problem.sequences].before[job];
 }
 
 // Of the sequence that has this item.
-__device__ __forceinline__ const Plan& find_plan(const Params& params, Kind kind, int64_t number) {
-  const Plan* plan = params.plans;
+__device__ __forceinline__ const SequencePlan& find_plan(const Params& params, Job job, int64_t number) {
+  const SequencePlan* plan = params.plans;
   for (int32_t count = params.problem.sequences; count > 1; count -= count / 2) {
-    if (plan[count / 2].before[kind] <= number) plan += count / 2;
+    if (plan[count / 2].before[job] <= number) plan += count / 2;
   }
   return *plan;
 }
@@ -134,19 +134,19 @@ struct Item {
 };
 
 // Calls `body` with each of this block's tall or short items. Pieces follow whole ones, and fill the gaps they leave.
-template <Kind kKind, typename Body>
+template <Job kJob, typename Body>
 __device__ __forceinline__ void for_each_item(const Params& params, int tile_rows, Body body) {
   const Problem& problem = params.problem;
   for (int64_t index = blockIdx.x;; index += gridDim.x) {
-    const int64_t whole = total_of(params, kKind);
-    if (index >= whole + (kKind == kShort ? total_of(params, kPiece) : 0)) return;
-    const Kind kind = kKind == kShort && index >= whole ? kPiece : kKind;
-    const int64_t number = kind == kPiece ? index - whole : index;
-    const Plan& plan = find_plan(params, kind, number);
+    const int64_t whole = total_of(params, kJob);
+    if (index >= whole + (kJob == kShort ? total_of(params, kPiece) : 0)) return;
+    const Job job = kJob == kShort && index >= whole ? kPiece : kJob;
+    const int64_t number = job == kPiece ? index - whole : index;
+    const SequencePlan& plan = find_plan(params, job, number);
     Item item{plan.sequence, 0, 0, plan.chunks};
-    int64_t tile = number - plan.before[kind];
+    int64_t tile = number - plan.before[job];
     const int64_t row_tiles = divide_up<int64_t>(unit_rows(problem, item.sequence), tile_rows);
-    if (kind == kPiece) {
+    if (job == kPiece) {
       // Later chunks go first, as they may be wider.
       const auto tiles = static_cast<int32_t>(row_tiles * problem.k.heads), piece = static_cast<int32_t>(tile);
       const int32_t chunk = item.chunks.end - 1 - piece / tiles;

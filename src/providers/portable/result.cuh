@@ -47,7 +47,7 @@ struct Result {
   float sums[kGroups][kQuad] = {};
 
   // Either side may be over no keys, which changes no bit but the sign of a zero.
-  __device__ __forceinline__ void fold(const Result& later) {
+  __device__ __forceinline__ void combine(const Result& later) {
     const float both = fmaxf(largest, later.largest);
     const float mine = exponential(largest - both), theirs = exponential(later.largest - both);
     largest = both;
@@ -87,11 +87,11 @@ struct Result {
   }
 };
 
-// Where a team's results over one chunk wait for their fold.
+// Where a team's results over one chunk wait for their combine.
 template <int kGroups>
 struct Slot {
   // A split sequence's slots are in order of token, head and chunk.
-  static __device__ Slot* first_of(const Params& params, const Plan& plan, Query query) {
+  static __device__ Slot* first_of(const Params& params, const SequencePlan& plan, Query query) {
     const int32_t row = query.token * params.problem.q.heads + query.head;
     return static_cast<Slot*>(params.slots) + plan.before[kSlot] + row * plan.chunks.size();
   }

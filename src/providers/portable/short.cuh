@@ -56,9 +56,9 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       const auto begin = static_cast<int32_t>(chunk_start(problem_, chunk));
       const auto end = static_cast<int32_t>(smaller<int64_t>(chunk_start(problem_, chunk + 1), seen.end));
       walk(Base::tiles_of({larger(begin, seen.begin), end}));
-      total.fold(this->results_[0]);
+      total.combine(this->results_[0]);
     } while (++chunk < item.chunks.end);
-    const Plan& plan = params_.plans[item.sequence.index];
+    const SequencePlan& plan = params_.plans[item.sequence.index];
     if (!plan.is_split) return this->write(0, total);
     if (!this->is_live(0)) return;
     Slot<kGroups>* slots = Slot<kGroups>::first_of(params_, plan, shared_.header.queries[Base::tile_row(0)]);

@@ -54,7 +54,7 @@ class TallItem : public Attention<Type, kGroups, kTall> {
 #pragma unroll
       for (Result<kGroups>& result : this->results_) result.weight = sum_over_team(result.weight);
       const int32_t chunk = tile / kChunkTiles;
-      if (chunk > WideChunks::of(this->seen().begin)) fold_into_own(earlier[chunk % 2]);
+      if (chunk > WideChunks::of(this->seen().begin)) combine_into_own(earlier[chunk % 2]);
       if (tile + 1 < tiles.end) set_aside(earlier[1 - chunk % 2]);
     }
 #pragma unroll
@@ -79,13 +79,13 @@ class TallItem : public Attention<Type, kGroups, kTall> {
     }
   }
 
-  __device__ __forceinline__ void fold_into_own(const SetAside (&earlier)[kOwnRows]) {
+  __device__ __forceinline__ void combine_into_own(const SetAside (&earlier)[kOwnRows]) {
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       Result<kGroups> total{earlier[own].largest, earlier[own].weight};
 #pragma unroll
       for (int i = 0; i < kGroups * kQuad; ++i) total.sums[i / kQuad][i % kQuad] = earlier[own].sums[i];
-      total.fold(this->results_[own]);
+      total.combine(this->results_[own]);
       this->results_[own] = total;
     }
   }

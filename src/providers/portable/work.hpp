@@ -39,11 +39,11 @@ HARKEN_HOST_DEVICE int64_t unit_rows(const Problem& problem, const Sequence& seq
   return int64_t{sequence.q_len} * problem.group_size();
 }
 
-// A chunk of keys is a softmax of its own, and chunks are folded in ascending order whoever walks them.
+// A chunk of keys is a softmax of its own, and chunks are combined in ascending order whoever walks them.
 using Chunks = Chunking<9, 5>;
 
-// A tall tile has no registers for a fold, so its chunks are as wide as accuracy allows. Under token invariance, where
-// both must agree, so are a short tile's.
+// A tall tile has no registers for a combine, so its chunks are as wide as accuracy allows. Under token invariance,
+// where both must agree, so are a short tile's.
 using WideChunks = Chunking<kWidestChunkBits, 0>;
 
 // These two are for a sequence of short tiles.
@@ -56,12 +56,12 @@ HARKEN_HOST_DEVICE int64_t chunk_start(const Problem& problem, int32_t chunk) {
   return problem.invariance == HARKEN_INVARIANCE_TOKEN ? WideChunks::start(chunk) : Chunks::start(chunk);
 }
 
-// What is numbered through the batch. In a split sequence, a piece is a short tile over one chunk, and a fold joins the
-// chunks of one row.
-enum Kind : int { kTall, kShort, kPiece, kFold, kSlot, kCounts };
+// What is numbered through the batch. In a split sequence, a piece is a short tile over one chunk, and a combine joins
+// the chunks of one row.
+enum Job : int { kTall, kShort, kPiece, kCombine, kSlot, kCounts };
 
 // There is one for each sequence, and a last one with the totals.
-struct alignas(16) Plan {
+struct alignas(16) SequencePlan {
   Sequence sequence;
   Range chunks;
   int32_t is_bad;  // By its lengths, or by a page that an item met.
@@ -71,7 +71,7 @@ struct alignas(16) Plan {
 
 struct Params {
   Problem problem;
-  Plan* plans;
+  SequencePlan* plans;
   void* slots;
   int32_t tall_rows;
   int32_t multiprocessors;

@@ -1,4 +1,4 @@
-// What src/gpu/vendors/musa.hpp names in device code, which this test does not run.
+// What src/gpu/runtime/vendors/musa.hpp names in device code, which this test does not run.
 #pragma once
 
 // NOLINTBEGIN(bugprone-reserved-identifier): MUSA's names.

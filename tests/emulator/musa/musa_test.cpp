@@ -1,7 +1,7 @@
 // The platform of a build for mp_31, on the runtime of musa_runtime.h.
 #include <gtest/gtest.h>
 
-#include "gpu/platform.hpp"
+#include "gpu/runtime/platform.hpp"
 
 namespace harken::gpu {
 namespace {

@@ -1,0 +1,5 @@
+if(HARKEN_CUDA)
+  harken_gpu_sources(control_blocks.cpp device_guard_cuda.cpp platform.cpp)
+else()
+  harken_gpu_sources(device_guard.cpp platform.cpp)
+endif()

@@ -1,0 +1,93 @@
+// What the host works out for a backward pass on tensor cores, and the kernels that come before and after its own.
+#pragma once
+
+#include <cstddef>
+
+#include "gpu/tensor_core/backward/work.hpp"
+#include "gpu/tensor_core/launch.hpp"
+
+namespace harken::tensor_core {
+
+// The statistics that each query of each head brings to a step, beside its rows of q and dout.
+enum RowStat : int {
+  kLseStat,       // In log2 units, finite, less weight_shift.
+  kDeltaStat,     // dout . out - dlse, over 2^weight_shift.
+  kDropoutStats,  // The two words of its RowMask, under dropout.
+  kMostStats = kDropoutStats + 2
+};
+
+// Weights are 2^this times too large on the tensor cores, or those of a long row would be subnormal in fp16.
+HARKEN_HOST_DEVICE constexpr int weight_shift(bool is_fp16) { return is_fp16 ? 14 : 0; }
+
+// The backward kernel has two instances: one for a scale alone, and a general one with softcap, ALiBi and dropout.
+inline bool needs_general_backward(const Problem& problem, const Dropout& dropout) {
+  return modifies_scores(problem) || dropout.active();
+}
+
+struct Counters {
+  uint32_t tiles;
+  uint32_t items_drawn;
+  uint32_t has_fault;
+};
+
+struct Backward {
+  // Without a workspace, only workspace_bytes means anything.
+  Backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients, const BackwardTiling& tiling,
+           void* workspace);
+
+  // Of a sequence's query, among those of the whole batch.
+  HARKEN_HOST_DEVICE size_t row_of(const Sequence& sequence, int32_t query) const {
+    return static_cast<size_t>(sequence.q_page) * problem.q.rows + sequence.q_begin + query;
+  }
+
+  HARKEN_HOST_DEVICE float* stat(int which, uint32_t head, size_t row) const {
+    return stats + (static_cast<size_t>(head) * kMostStats + which) * query_rows + row;
+  }
+
+  // Where a slab's part of a row starts, or in fragment order that of a multiple of eight.
+  HARKEN_HOST_DEVICE float* dq_sum(uint32_t head, int slab, size_t row) const {
+    return dq_sums + ((static_cast<size_t>(head) * dq_slabs + slab) * query_rows + row) * kSlabColumns;
+  }
+
+  // A deterministic pass's count of the key tiles that have added to a row tile of dq, for each half of its columns.
+  HARKEN_HOST_DEVICE uint32_t* semaphore(const Sequence& sequence, uint32_t head, int32_t row_tile,
+                                         int tile_rows) const {
+    return semaphores + 2 * (head * semaphores_per_head + row_of(sequence, 0) / tile_rows + sequence.index + row_tile);
+  }
+
+  Problem problem;  // Its q, k and v, and dout, are copies in the workspace if the caller's cannot be loaded in place.
+  Gradients gradients;
+  Dropout dropout;
+  float dropout_gain;
+  Scoring scoring;
+  BackwardTiling tiling;
+  Divider group;
+  uint32_t parts;
+  int32_t dq_slabs;
+  size_t query_rows;  // Rounded up to a multiple of eight.
+  size_t semaphores_per_head;
+
+  // The rest is workspace. What lies from dq_sums to the counters starts as zeros.
+  float* dq_sums = nullptr;
+  uint32_t* semaphores = nullptr;  // Null unless deterministic.
+  Counters* counters = nullptr;
+  float* stats = nullptr;
+  KeyTile* tiles = nullptr;  // In order, for a packed batch.
+  // In float32, with the pages of each part after those of the one before. No data if items write dk and dv themselves.
+  Rows dk_sums, dv_sums;
+  size_t workspace_bytes = 0;
+};
+
+// The first of some shapes that holds the problem's heads.
+template <typename Shapes>
+size_t choose_backward_shape(const Shapes& shapes, const Problem& problem) {
+  size_t index = 0;
+  while (shapes[index].head_dim < larger(problem.q.columns, problem.v.columns)) ++index;
+  return index;
+}
+
+// These run on the current device. The first takes the caller's tensors, and copies those that `backward` replaces.
+void prepare_backward(const Backward& backward, const Problem& given, const Rows& given_dout, void* stream);
+void finish_backward(const Backward& backward, void* stream);
+
+}  // namespace harken::tensor_core

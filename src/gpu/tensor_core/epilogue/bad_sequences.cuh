@@ -1,0 +1,64 @@
+// What a forward kernel does about sequences whose lengths or pages are bad: it overwrites their rows with NaN.
+#pragma once
+
+#include "gpu/ops/fill_rows.cuh"
+#include "gpu/tensor_core/launch.hpp"
+#include "gpu/tensor_core/ptx.cuh"
+
+namespace harken::tensor_core {
+
+// A warp among those that fill rows. There are under 2^32 rows: see kMaxQueryRows.
+struct Warp {
+  static constexpr int kLanes = 32;
+  using Index = uint32_t;
+  static HARKEN_DEVICE int lane() { return lane_index(); }
+
+  int64_t number;
+  int64_t count;
+};
+
+// By one thread of each block, after the block's writes. True in one of the blocks with bad news, once all others are
+// done. The count wraps to zero by itself.
+HARKEN_DEVICE bool sign_off(Control& control, bool bad_news) {
+  const bool reports = bad_news && atomicExch(&control.has_reporter, 1) == 0;
+  if (reports) {
+    while (load_acquire(&control.blocks_done) != gridDim.x - 1) __nanosleep(1000);
+    control.has_reporter = 0;
+  }
+  count_release(&control.blocks_done, gridDim.x);
+  return reports;
+}
+
+// Run after every other write, so that a sound call pays for no search through its tables.
+HARKEN_DEVICE void poison_bad_sequences(const Problem& problem, Warp warp) {
+  constexpr uint16_t kNanInBothTypes = 0x7fff;
+#pragma unroll 1
+  for (int64_t index = warp.number; index < problem.sequences; index += warp.count) {
+    const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(index));
+    bool bad = sequence.fault != Fault::kNone;
+    const Range columns = problem.paged() ? columns_in_use(problem, sequence) : Range{};
+#pragma unroll 1
+    for (int64_t column = int64_t{columns.begin} + lane_index(); column < columns.end; column += 32) {
+      bad |= resolve_page(problem.k_table, problem.k, sequence.index, static_cast<int32_t>(column)) == kBadPage ||
+             resolve_page(problem.v_table, problem.v, sequence.index, static_cast<int32_t>(column)) == kBadPage;
+    }
+    if (__any_sync(kAllLanes, bad)) {
+      gpu::fill_rows(problem, sequence.q_page, rows_to_poison(problem, sequence), kNanInBothTypes, __builtin_nanf(""),
+                     Warp{0, 1});
+    }
+  }
+}
+
+// By the warps of each block that write rows, at their end. A block that met a bad length or page must overwrite rows
+// that other blocks write. So every block signs off, which costs a sound call no round trip, and the first with such
+// news waits for the rest. They wait for nobody.
+HARKEN_DEVICE void report_bad_sequences(const Launch& launch, bool bad_length, const bool& bad_page, int barrier,
+                                        Warp warp) {
+  if (!bad_length && !launch.problem.paged()) return;
+  const int threads = 32 * static_cast<int>(warp.count);
+  named_barrier_wait(barrier, threads);
+  const bool reports = warp.number == 0 && lane_index() == 0 && sign_off(*launch.control, bad_length || bad_page);
+  if (named_barrier_any(barrier, threads, reports)) poison_bad_sequences(launch.problem, warp);
+}
+
+}  // namespace harken::tensor_core

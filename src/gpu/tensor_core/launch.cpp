@@ -1,0 +1,50 @@
+#include "gpu/tensor_core/launch.hpp"
+
+#include "gpu/runtime/platform.hpp"
+
+namespace harken::tensor_core {
+namespace {
+
+EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
+  if (problem.ragged()) return {};
+  const Sequence sequence = dense_sequence(problem, 0);
+  const Chunks chunks =
+      chunks_of(problem, sequence, problem.group_size(), tiling.keys, most_chunk_keys(problem.dtype == HARKEN_FLOAT16));
+  if (chunks.covering(tiles_in_use(sequence, problem.window, tiling.keys)).size() > 1) return {};
+  const uint32_t units = static_cast<uint32_t>(problem.sequences) * problem.k.heads;
+  const uint32_t row_tiles = count_row_tiles(sequence.q_len, problem.group_size(), tiling.rows);
+  return {.items = units * row_tiles,
+          .units = units,
+          .heads = Divider(problem.k.heads),
+          .row_tiles = Divider(row_tiles),
+          .tail_units = Divider(count_tail_units(sequence, problem.window, units, row_tiles, tiling.blocks))};
+}
+
+}  // namespace
+
+Launch::Launch(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources)
+    : problem(problem),
+      scoring(make_scoring(problem)),
+      group(problem.group_size()),
+      page_size(larger(problem.k.rows, 1)),
+      control(static_cast<Control*>(resources.control)),
+      workspace(static_cast<char*>(resources.workspace)),
+      even_batch(plan_even_batch(problem, tiling)),
+      out_aligned(is_aligned(problem.out)),
+      dropout(dropout),
+      dropout_gain(dropout.gain()),
+      loss_per_key(gpu::gpus()[problem.device.index].capability == 90 ? kLossPerKey : 0) {}
+
+size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {
+  if (problem.capacity() < least_keys_to_cut(kLeastChunkKeys, true) || plan_even_batch(problem, tiling).items > 0)
+    return 0;
+  const size_t partials = kSplitPartials + tiling.blocks * tiling.rows / kPartialRows;
+  return partials * partial_bytes(tiling.columns_v);
+}
+
+bool is_compact(const Rows& rows, const Indices& table) {
+  return table.given && !table.wide && table.column_stride == 1 && !rows.empty() && is_aligned(rows) &&
+         (rows.page_stride | rows.row_stride) >= 0 && rows.offset(rows.pages - 1, rows.rows - 1, 0) / 8 <= UINT32_MAX;
+}
+
+}  // namespace harken::tensor_core

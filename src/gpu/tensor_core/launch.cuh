@@ -1,0 +1,30 @@
+// Starting a kernel that needs more than the default 48 KB of shared memory.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "gpu/runtime/platform.hpp"
+
+namespace harken::tensor_core {
+
+template <harken_dtype kType>
+using ElementOf = std::conditional_t<kType == HARKEN_FLOAT16, __half, __nv_bfloat16>;
+
+// On the current device, which is the problem's.
+template <auto kKernel, typename Params>
+void launch_with_shared(const Params& params, unsigned blocks, int threads, int bytes, cudaStream_t stream) {
+  void* arguments[] = {const_cast<Params*>(&params)};
+  const auto try_launch = [&] { return cudaLaunchKernel(kKernel, blocks, threads, arguments, bytes, stream); };
+  // Reserving takes a microsecond, and lasts until the device is reset.
+  thread_local int32_t reserved_on = -1;
+  if (reserved_on == params.problem.device.index && try_launch() == cudaSuccess) return;
+  gpu::check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             "reserving shared memory");
+  reserved_on = params.problem.device.index;
+  gpu::check(try_launch(), "launching a kernel");
+}
+
+}  // namespace harken::tensor_core

@@ -1,0 +1,98 @@
+// What the host works out for a forward kernel on tensor cores.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "core/provider.hpp"
+#include "gpu/tensor_core/policies.hpp"
+#include "gpu/tensor_core/softmax/scoring.hpp"
+#include "gpu/tensor_core/split_kv/chunks.hpp"
+
+namespace harken::tensor_core {
+
+// An item's rows are cut into subtiles. Four warps, a warpgroup, work on one, with 16 rows each.
+inline constexpr int kSubtileRows = 64;
+inline constexpr int kWarpgroupThreads = 128;
+
+// A tile in shared memory is a row of slabs, each 64 columns (128 bytes) wide and as high as the tile. A row's eight
+// pieces of 16 bytes are permuted by its number, so that a column of pieces meets every bank once.
+inline constexpr int kSlabColumns = 64;
+inline constexpr int kSlabRowBytes = 128;
+static_assert(kSlabRowBytes == kSlabColumns * sizeof(uint16_t) && kSlabRowBytes == 8 * kWideBytes);
+static_assert(kSubtileRows == kWarpgroupThreads / 32 * 16 && kSubtileRows % kPartialRows == 0);
+
+// How a kernel cuts up its work.
+struct Tiling {
+  int rows;
+  int keys;
+  int columns_v;
+  int blocks;  // That the device runs at once.
+};
+
+struct Launch {
+  Launch(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources);
+
+  Problem problem;
+  Scoring scoring;
+  Divider group;
+  Divider page_size;
+  Control* control;
+  char* workspace;
+  EvenBatch even_batch;
+  bool out_aligned;
+  Dropout dropout;
+  float dropout_gain;
+  float loss_per_key;  // kLossPerKey, on the chips where it has been measured.
+};
+
+size_t workspace_bytes(const Problem& problem, const Tiling& tiling);
+
+inline bool is_aligned(const Rows& rows) { return rows.is_wide(HARKEN_FLOAT16); }
+
+// Paged and aligned, with a contiguous int32 table and a pool of under 2^32 pieces of 16 bytes.
+bool is_compact(const Rows& rows, const Indices& table);
+
+// The least that a kernel must do for the call. A provider may find that TMA or a narrower schedule serves it too.
+inline Policies policies_needed(const Problem& problem, const Dropout& dropout) {
+  const bool aligned =
+      is_aligned(problem.q) && is_aligned(problem.k) && is_aligned(problem.v) && is_aligned(problem.out);
+  const bool rare_scores = make_scoring(problem).outer != 1 || dropout.active();
+  return {.schedule = Schedule::kAnyBatch,
+          .keys = aligned ? KeySource::kAlignedRows : KeySource::kAnyStrides,
+          .mask = problem.window.left == Window::kUnbounded ? Mask::kCausal : Mask::kWindow,
+          .scores = rare_scores                ? ScoreOps::kAll
+                    : modifies_scores(problem) ? ScoreOps::kSoftcapAndAlibi
+                                               : ScoreOps::kScale};
+}
+
+// Calls `body` with `index`, which is below kCount, as a constant.
+template <size_t kCount, typename Body>
+void with_index(size_t index, Body body) {
+  if constexpr (kCount > 0) {
+    index == kCount - 1 ? body(std::integral_constant<size_t, kCount - 1>{}) : with_index<kCount - 1>(index, body);
+  }
+}
+
+// Likewise with a type that tensor cores take.
+template <typename Body>
+void with_16_bit_type(harken_dtype dtype, Body body) {
+  switch (dtype) {
+    case HARKEN_FLOAT16:
+      return body(std::integral_constant<harken_dtype, HARKEN_FLOAT16>{});
+    case HARKEN_BFLOAT16:
+      return body(std::integral_constant<harken_dtype, HARKEN_BFLOAT16>{});
+    default:
+      return;
+  }
+}
+
+// The first of some tile shapes that holds the problem's heads. Smaller heads run zero-filled.
+template <typename Shapes>
+size_t choose_shape(const Shapes& shapes, const Problem& problem) {
+  size_t index = 0;
+  while (shapes[index].head_dim < problem.q.columns || shapes[index].head_dim_v < problem.v.columns) ++index;
+  return index;
+}
+
+}  // namespace harken::tensor_core

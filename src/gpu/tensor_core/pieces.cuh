@@ -1,0 +1,118 @@
+// Kernels that pass over rows of 16-bit elements, with a thread for every eight columns. Any strides give the same
+// bits.
+#pragma once
+
+#include "core/remainder.hpp"
+#include "gpu/ops/row_kernel.cuh"
+#include "gpu/tensor_core/launch.hpp"
+#include "gpu/tensor_core/ptx.cuh"
+
+namespace harken::tensor_core {
+
+inline constexpr int kPassThreads = 256;
+static_assert(kMaxHeadDim <= 32 * 8, "A team covers a row, and shuffles within one warp.");
+// On a multiprocessor. Left to choose, ptxas spills registers to fit a fifth.
+inline constexpr int kPassBlocks = 4;
+
+// Columns past a row's end read as zeros, and are not written.
+struct Piece {
+  float values[8] = {};
+};
+
+class PieceTensor {
+ public:
+  PieceTensor(const Rows& rows, harken_dtype dtype)
+      : rows(rows), is_fp16_(dtype == HARKEN_FLOAT16), aligned_(is_aligned(rows)) {}
+
+  HARKEN_DEVICE Piece read(gpu::HeadRow place, int column) const {
+    Bits bits = {};
+    const uint16_t* from = address(place, column);
+    if (aligned_ && column < rows.columns) bits = *reinterpret_cast<const Bits*>(from);
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (!aligned_ && column + i < rows.columns) bits.bits[i] = from[i * rows.column_stride];
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) piece.values[i] = is_fp16_ ? gpu::Float16::decode(bits.bits[i]) : bits.get(i);
+    return piece;
+  }
+
+  // For `out`, whose remainder may be null.
+  HARKEN_DEVICE Piece read_refined(const uint8_t* remainder, gpu::HeadRow place, int column) const {
+    uint64_t bytes = 0;
+    if (remainder != nullptr && column < rows.columns) {
+      remainder += rows.contiguous_offset(place.page, place.row, place.head) + column;
+      if (aligned_) bytes = *reinterpret_cast<const uint64_t*>(remainder);
+#pragma unroll 1
+      for (int i = 0; !aligned_ && i < smaller(rows.columns - column, 8); ++i) bytes |= uint64_t{remainder[i]} << 8 * i;
+    }
+    Piece piece = read(place, column);
+    if (remainder == nullptr) return piece;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto byte = static_cast<uint32_t>(bytes >> 8 * i);
+      piece.values[i] = __uint_as_float(with_remainder(__float_as_uint(piece.values[i]), byte, is_fp16_));
+    }
+    return piece;
+  }
+
+  HARKEN_DEVICE void write(gpu::HeadRow place, int column, const Piece& piece) const {
+    Bits bits;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float value = piece.values[i];
+      bits.bits[i] = is_fp16_ ? gpu::Float16::encode(value) : __bfloat16_as_ushort(__float2bfloat16(value));
+    }
+    uint16_t* to = address(place, column);
+    if (aligned_) {
+      if (column < rows.columns) *reinterpret_cast<Bits*>(to) = bits;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (column + i < rows.columns) to[i * rows.column_stride] = bits.bits[i];
+    }
+  }
+
+  Rows rows;
+
+ private:
+  using Bits = gpu::Pack<gpu::BFloat16>;
+
+  HARKEN_DEVICE uint16_t* address(gpu::HeadRow place, int column) const {
+    return static_cast<uint16_t*>(rows.data) + rows.offset(place.page, place.row, place.head) +
+           column * rows.column_stride;
+  }
+
+  bool is_fp16_, aligned_;
+};
+
+// A team is the power of two of threads that covers a row.
+HARKEN_HOST_DEVICE int team_shift(const Rows& rows) { return ceil_log2(divide_up(rows.columns, 8)); }
+
+// Calls body(place, column) for each of this thread's pieces.
+template <typename Body>
+HARKEN_DEVICE void for_pieces(const Rows& rows, Body body) {
+  const int shift = team_shift(rows);
+  const int64_t count = gpu::count_head_rows(rows), teams = int64_t{gridDim.x} * kPassThreads >> shift;
+#pragma unroll 1
+  for (int64_t index = (int64_t{blockIdx.x} * kPassThreads + threadIdx.x) >> shift; index < count; index += teams) {
+    body(gpu::nth_head_row(rows, index), static_cast<int>(threadIdx.x & ((1 << shift) - 1)) * 8);
+  }
+}
+
+HARKEN_DEVICE float sum_over_team(const Rows& rows, float value) {
+  const int size = 1 << team_shift(rows);
+  const unsigned team = kAllLanes >> (32 - size) << (lane_index() & -size);
+  for (int step = 1; step < size; step *= 2) value += __shfl_xor_sync(team, value, step);
+  return value;
+}
+
+inline int64_t blocks_for(const Rows& rows) {
+  constexpr int64_t kMostBlocks = 1 << 13;  // Several waves on any GPU. Past it, threads take several pieces each.
+  return clamped<int64_t>(divide_up<int64_t>(gpu::count_head_rows(rows) << team_shift(rows), kPassThreads), 1,
+                          kMostBlocks);
+}
+
+}  // namespace harken::tensor_core

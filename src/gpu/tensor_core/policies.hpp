@@ -1,0 +1,79 @@
+// What a forward kernel is compiled to do, and the choice among a provider's compiled kernels.
+//
+// Three policies say where keys come from, which keys a row sees and what happens to a score. In each, a later value
+// also serves every call that an earlier one does, but takes more code and registers. A schedule says how the work is
+// shared out. None of the four changes a bit of the result.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace harken::tensor_core {
+
+enum class KeySource : uint8_t {
+  kTma,          // Whole boxes of rows, by Hopper's copy engine: packed keys, or pages of a multiple of 8 slots.
+  kAlignedRows,  // Also row by row with cp.async: pages of any size.
+  kAnyStrides,   // Also element by element. This goes for Q and the output too.
+};
+
+enum class Mask : uint8_t {
+  kCausal,  // A row sees all keys up to some position. No mask at all is the same, with that position at the end.
+  kWindow,  // Also a left bound, so the keys in use may start inside a tile.
+};
+
+enum class ScoreOps : uint8_t {
+  kScale,            // A positive scale alone, which costs nothing as it joins the exponent.
+  kSoftcapAndAlibi,  // Also those two.
+  kAll,              // Also dropout, and scales that are negative, zero or extreme.
+};
+
+enum class Schedule : uint8_t {
+  kEvenBatch,  // Equal dense sequences of one chunk each, whose items the host can number.
+  kDecode,     // Up to kKeptSequences sequences of few rows. It serves any lengths, but slowly, and cannot train.
+  kVarlen,     // Up to kKeptSequences sequences of any lengths.
+  kAnyBatch,
+};
+
+struct Policies {
+  Schedule schedule;
+  KeySource keys;
+  Mask mask;
+  ScoreOps scores;
+
+  constexpr bool serve(const Policies& needs) const {
+    const bool has_schedule = schedule == needs.schedule || schedule == Schedule::kAnyBatch ||
+                              (schedule == Schedule::kVarlen && needs.schedule == Schedule::kDecode);
+    return has_schedule && keys >= needs.keys && mask >= needs.mask && scores >= needs.scores;
+  }
+
+  constexpr bool operator==(const Policies&) const = default;
+};
+
+inline constexpr Policies kGeneral = {Schedule::kAnyBatch, KeySource::kAnyStrides, Mask::kWindow, ScoreOps::kAll};
+
+// It is compiled for each type and tile shape. The build finds a provider's instances by `Instance{"name"`.
+struct Instance {
+  const char* name;
+  Policies policies;
+};
+
+// The first that serves. The last must be the general one.
+template <size_t kCount>
+constexpr size_t choose_instance(const std::array<Instance, kCount>& instances, const Policies& needs) {
+  size_t index = 0;
+  while (!instances[index].policies.serve(needs)) ++index;
+  return index;
+}
+
+// The policies as the shared kernel code asks about them. A kernel's Config derives from this.
+template <Policies kPolicies>
+struct PolicyConfig {
+  static constexpr Schedule kSchedule = kPolicies.schedule;
+  static constexpr bool kMayTrain = kSchedule != Schedule::kDecode;
+  static constexpr bool kAnyStrides = kPolicies.keys == KeySource::kAnyStrides;
+  static constexpr bool kHasSoftcapAndAlibi = kPolicies.scores >= ScoreOps::kSoftcapAndAlibi;
+  static constexpr bool kHasAllScoreOps = kPolicies.scores == ScoreOps::kAll;
+};
+
+}  // namespace harken::tensor_core

@@ -1,0 +1,52 @@
+#include "gpu/tensor_core/provider.hpp"
+
+#include <optional>
+
+#include "gpu/runtime/control_blocks.hpp"
+
+namespace harken::tensor_core {
+
+Refusal TensorCoreProvider::refuses(const Problem& problem) const {
+  if (Refusal reason = GpuProvider::refuses(problem)) return reason;
+  if (problem.dtype == HARKEN_FLOAT32) return "q has dtype float32; it takes bfloat16 and float16";
+  if (const int64_t rows = int64_t{problem.q.pages} * problem.q.rows * problem.q.heads; rows > kMaxQueryRows) {
+    return "q has " + std::to_string(rows) + " rows (tokens times heads); it takes up to " +
+           std::to_string(kMaxQueryRows);
+  }
+  return std::nullopt;
+}
+
+void TensorCoreProvider::forward(const Problem& problem, const Resources& resources) const {
+  forward_with_dropout(problem, {}, resources);
+}
+
+void TensorCoreProvider::forward_with_dropout(const Problem& problem, const Dropout& dropout,
+                                              const Resources& resources) const {
+  const gpu::DeviceGuard guard(problem.device.index);
+  if (!problem.out.empty()) {
+    Resources complete = resources;
+    std::optional<gpu::ControlLease> lease;
+    if (complete.control == nullptr)
+      complete.control = lease.emplace(static_cast<gpu::Stream>(resources.stream)).memory();
+    launch_forward(problem, dropout, complete);
+  }
+  if (!dropout.s_dmask.empty()) write_signed_weights(problem, dropout, resources.stream);
+}
+
+size_t TensorCoreProvider::backward_workspace_bytes(const Problem& problem, const Dropout& dropout,
+                                                    const Gradients& gradients) const {
+  const BackwardTiling tiling = backward_tiling(problem, needs_general_backward(problem, dropout));
+  return Backward(problem, dropout, gradients, tiling, nullptr).workspace_bytes;
+}
+
+void TensorCoreProvider::backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
+                                  const Resources& resources) const {
+  const gpu::DeviceGuard guard(problem.device.index);
+  const BackwardTiling tiling = backward_tiling(problem, needs_general_backward(problem, dropout));
+  const Backward backward(problem, dropout, gradients, tiling, resources.workspace);
+  prepare_backward(backward, problem, gradients.dout, resources.stream);
+  if (!problem.q.empty() && !problem.k.empty()) launch_backward(backward, static_cast<gpu::Stream>(resources.stream));
+  finish_backward(backward, resources.stream);
+}
+
+}  // namespace harken::tensor_core

@@ -1,0 +1,34 @@
+// What the providers on NVIDIA's tensor cores have in common.
+#pragma once
+
+#include "gpu/provider.hpp"
+#include "gpu/tensor_core/backward/params.hpp"
+
+namespace harken::tensor_core {
+
+class TensorCoreProvider : public gpu::GpuProvider, private Trainer {
+ public:
+  Refusal refuses(const Problem& problem) const final;
+  void forward(const Problem& problem, const Resources& resources) const final;
+  const Trainer* trainer() const final { return this; }
+
+ protected:
+  using GpuProvider::GpuProvider;
+
+  // The problem's device is the current one in these two.
+  virtual void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const = 0;
+  virtual void launch_backward(const Backward& backward, gpu::Stream stream) const = 0;
+  virtual BackwardTiling backward_tiling(const Problem& problem, bool general) const = 0;
+
+ private:
+  void forward_with_dropout(const Problem& problem, const Dropout& dropout, const Resources& resources) const final;
+  size_t backward_workspace_bytes(const Problem& problem, const Dropout& dropout,
+                                  const Gradients& gradients) const final;
+  void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
+                const Resources& resources) const final;
+};
+
+// On the current device.
+void write_signed_weights(const Problem& problem, const Dropout& dropout, void* stream);
+
+}  // namespace harken::tensor_core

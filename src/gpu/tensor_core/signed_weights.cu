@@ -1,0 +1,84 @@
+// s_dmask, in a kernel of its own. It serves tests, so it is plain rather than fast: a warp takes a query at a time.
+#include "core/append.hpp"
+#include "gpu/tensor_core/pieces.cuh"
+#include "gpu/tensor_core/provider.hpp"
+
+namespace harken::tensor_core {
+namespace {
+
+class QueryScores {
+ public:
+  __device__ QueryScores(const Problem& problem, const PieceTensor& q, const PieceTensor& k, const Sequence& sequence,
+                         gpu::HeadRow place)
+      : problem_(problem),
+        k_(k),
+        sequence_(sequence),
+        query_(q.read({sequence.q_page, sequence.q_begin + place.row, place.head}, 8 * lane_index())),
+        position_(sequence.position(place.row)),
+        kv_head_(place.head / problem.group_size()),
+        slope_(problem.alibi_slopes.data == nullptr ? 0
+                                                    : gpu::head_value(problem.alibi_slopes, place.page, place.head)) {}
+
+  __device__ Range visible() const { return problem_.window.visible(position_, sequence_.k_len); }
+
+  // By the whole warp.
+  __device__ float operator[](int32_t key) const {
+    const Slot slot = slot_at(problem_.k, problem_.k_table, sequence_, key);
+    if (slot.page == kBadPage) return __builtin_nanf("");
+    const Piece own = k_.read({slot.page, sequence_.k_begin + slot.row, kv_head_}, 8 * lane_index());
+    float score = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) score = fmaf(own.values[i], query_.values[i], score);
+    for (int step = 1; step < 32; step *= 2) score += __shfl_xor_sync(kAllLanes, score, step);
+    score *= problem_.scale;
+    if (problem_.softcap > 0) score = problem_.softcap * tanhf(score / problem_.softcap);
+    return score - slope_ * fabsf(static_cast<float>(int64_t{key} - position_));
+  }
+
+ private:
+  const Problem& problem_;
+  const PieceTensor& k_;
+  const Sequence sequence_;
+  const Piece query_;
+  const int32_t position_, kv_head_;
+  const float slope_;
+};
+
+// What does not fit in an s_dmask that is too small is left out.
+__global__ void __launch_bounds__(kPassThreads, kPassBlocks)
+    signed_weights(const __grid_constant__ Problem problem, const Dropout dropout, const PieceTensor q,
+                   const PieceTensor k) {
+  const Rows& s_dmask = dropout.s_dmask;
+  const int64_t warps = int64_t{gridDim.x} * kPassThreads / 32;
+  for (int64_t index = (int64_t{blockIdx.x} * kPassThreads + threadIdx.x) / 32; index < gpu::count_head_rows(s_dmask);
+       index += warps) {
+    const gpu::HeadRow place = gpu::nth_head_row(s_dmask, index);
+    uint16_t* row = static_cast<uint16_t*>(s_dmask.data) + s_dmask.offset(place.page, place.row, place.head);
+    for (int64_t key = lane_index(); key < s_dmask.columns; key += 32) row[key * s_dmask.column_stride] = 0;
+    const Sequence sequence = resolve_sequence(problem, place.page);
+    if (place.row >= sequence.q_len) continue;
+
+    const QueryScores scores(problem, q, k, sequence, place);
+    const RowMask mask(dropout, place.page, place.head, place.row);
+    const Range visible = scores.visible();
+    float largest = -kInfinity;
+    for (int32_t key = visible.begin; key < visible.end; ++key) largest = fmaxf(largest, scores[key]);
+    for (int32_t key = visible.begin; key < smaller(visible.end, s_dmask.columns); ++key) {
+      const float weight = expf(scores[key] - largest) * (mask.keeps(static_cast<uint32_t>(key)) ? 1 : -1);
+      if (key % 32 != lane_index()) continue;
+      row[key * s_dmask.column_stride] =
+          problem.dtype == HARKEN_FLOAT16 ? gpu::Float16::encode(weight) : gpu::BFloat16::encode(weight);
+    }
+  }
+}
+
+}  // namespace
+
+void write_signed_weights(const Problem& problem, const Dropout& dropout, void* stream) {
+  Rows warp_wide = dropout.s_dmask;
+  warp_wide.columns = kMaxHeadDim;
+  gpu::launch(signed_weights, blocks_for(warp_wide), kPassThreads, stream, problem, dropout,
+              PieceTensor(problem.q, problem.dtype), PieceTensor(problem.k, problem.dtype));
+}
+
+}  // namespace harken::tensor_core

@@ -1,0 +1,208 @@
+// Split-KV's combine, inside the forward kernel: a subtile's partial results on their way through the workspace.
+//
+// A block that walks all of a unit's chunks keeps the running result in a place of its own, which only the warp that
+// wrote it reads. In a split unit each chunk's block stores its partial and counts itself in Control::chunks_done, and
+// the last to be counted combines them all. No block waits for another, so kernels that share a GPU cannot deadlock.
+#pragma once
+
+#include "gpu/tensor_core/epilogue/remainder.cuh"
+
+namespace harken::tensor_core {
+
+// A partial keeps the order of the fragments, so that a warp moves whole lines: for every 16 columns it has a float4
+// for each lane, with columns 2q, 2q + 1, 2q + 8 and 2q + 9 of row lane / 4, where q is lane % 4.
+template <typename Config>
+class SplitKv {
+ public:
+  using Out = float[Config::kHeadDimV / 2];
+
+  HARKEN_DEVICE SplitKv(const Launch& launch, char* shared_partials, const typename Config::Item& item, int subtile)
+      : launch_(launch), shared_partials_(shared_partials), item_(item), subtile_(subtile) {}
+
+  // Whether the result over earlier chunks waits for this one.
+  HARKEN_DEVICE bool has_earlier() const { return !item_.split.is_split() && item_.chunk > chunks().begin; }
+
+  // Whether the result is partial still, once that is combined in.
+  HARKEN_DEVICE bool lacks_others() const { return item_.split.is_split() || item_.chunk + 1 < chunks().end; }
+
+  // This warp stored what it reads here. The reads start before the last product is waited for.
+  template <typename Wait>
+  HARKEN_DEVICE void combine_earlier(RowState (&rows)[2], Out& out, Wait wait_for_product) const {
+    constexpr int kBatch = kGroups <= 8 ? kGroups : 4;  // As many as the registers of the scores can take.
+    const int lane = lane_index();
+    const Partial* from = walking_partials() + lane_row() / 16 * 2;
+    const bool live[2] = {lane_row() < live_rows(), lane_row() + 8 < live_rows()};
+    float4 values[2][kBatch];
+    const auto read = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const int row = i / kBatch;
+        values[row][i % kBatch] = live[row] ? from[row].values[first + i % kBatch][lane] : float4{};
+      }
+    };
+    RowState earlier[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (live[row]) earlier[row] = from[row].states[lane / 4];
+    }
+    read(0);
+    wait_for_product();
+
+    const Combine combines[2] = {{earlier[0], rows[0], launch_.scoring.scale_log2},
+                                 {earlier[1], rows[1], launch_.scoring.scale_log2}};
+#pragma unroll
+    for (int first = 0; first < kGroups; first += kBatch) {
+      if (first > 0) read(first);
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const int row = i / kBatch;
+        const float4 value = values[row][i % kBatch];
+        float* own = out + 8 * (first + i % kBatch) + 2 * row;
+        own[0] = combines[row](value.x, own[0]);
+        own[1] = combines[row](value.y, own[1]);
+        own[4] = combines[row](value.z, own[4]);
+        own[5] = combines[row](value.w, own[5]);
+      }
+    }
+    rows[0] = earlier[0];
+    rows[1] = earlier[1];
+    __syncwarp();  // Between the four lanes' reads of a row's state and one's write of it.
+  }
+
+  // Stores a result that lacks others. True for the last chunk of a split unit to get here, which must then
+  // combine_all.
+  [[nodiscard]] HARKEN_DEVICE bool hand_on(const RowState (&rows)[2], const Out& out) const {
+    store(rows, out);
+    return uniform(item_.split.is_split()) && is_last_chunk_done();
+  }
+
+  // Combines all chunks into the output, a partial at a time. Each warp takes every fourth group of columns.
+  HARKEN_DEVICE void combine_all() const {
+    const int lane = lane_index();
+    const int warp = uniform(threadIdx.x % kWarpgroupThreads / 32);
+    const uint32_t rows = uniform(live_rows());
+#pragma unroll 1
+    for (uint32_t first = 0; first < rows; first += kPartialRows) {
+      const uint32_t row = first + lane / 4;
+      RowState state;
+      float4 sums[kWarpGroups] = {};
+      const Partial* from = split_partials(chunks().begin) + first / kPartialRows;
+#pragma unroll 1
+      for (int left = uniform(chunks().size()); left > 0; left -= kChunksInFlight) {
+        combine_chunks(from, row < rows ? left : 0, warp, state, sums);
+      }
+
+      const Destination to = finish_row<Config>(launch_, item_, first_row() + row, state, warp * 16 + lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kWarpGroups; ++i) {
+        store_pair<Config>(launch_, to, 64 * i, sums[i].x, sums[i].y);
+        store_pair<Config>(launch_, to, 64 * i + 8, sums[i].z, sums[i].w);
+      }
+      if (!keeps_remainder<Config>(launch_)) continue;
+      const RemainderRow<Config> remainder(launch_, item_, subtile_, first_row() + row, to, warp * 16 + lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kWarpGroups; ++i) {
+        remainder.store_pair(64 * i, sums[i].x, sums[i].y);
+        remainder.store_pair(64 * i + 8, sums[i].z, sums[i].w);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kGroups = Config::kHeadDimV / 16;
+
+  static constexpr int kWarpGroups = divide_up(kGroups, 4);
+  // Twice as many would cost small decodes up to 3 us, as there is more code to fetch.
+  static constexpr int kChunksInFlight = kWarpGroups <= 2 ? 8 : 4;
+
+  struct Partial {
+    float4 values[kGroups][32];
+    RowState states[2 * kPartialRows];  // Half are padding.
+  };
+  static_assert(sizeof(Partial) == partial_bytes(Config::kHeadDimV));
+
+  HARKEN_DEVICE void store(const RowState (&rows)[2], const Out& out) const {
+    const int lane = lane_index();
+    Partial* to = (item_.split.is_split() ? split_partials(item_.chunk) : walking_partials()) + lane_row() / 16 * 2;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (lane_row() + 8 * row >= live_rows()) continue;
+      if (lane % 4 == 0) to[row].states[lane / 4] = rows[row];
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        const float* own = out + 8 * i + 2 * row;
+        to[row].values[i][lane] = {own[0], own[1], own[4], own[5]};
+      }
+    }
+  }
+
+  HARKEN_DEVICE bool is_last_chunk_done() const {
+    named_barrier_wait(Config::barrier_of_subtile(subtile_), kWarpgroupThreads);
+    uint32_t* counter = &launch_.control->chunks_done[item_.split.counter(unit_partials(), item_.kv_head, first_row())];
+    const bool last = threadIdx.x % kWarpgroupThreads == 0 && count_and_test_last(counter, chunks().size());
+    return uniform(named_barrier_any(Config::barrier_of_subtile(subtile_), kWarpgroupThreads, last));
+  }
+
+  // Combines up to kChunksInFlight of the `count` chunks at `from`, and moves it on.
+  HARKEN_DEVICE void combine_chunks(const Partial*& from, int count, int warp, RowState& state,
+                                    float4 (&sums)[kWarpGroups]) const {
+    const int lane = lane_index();
+    const uint32_t stride = unit_partials();
+    float2 states[kChunksInFlight];
+    float4 values[kChunksInFlight][kWarpGroups];
+    const char* first_state = reinterpret_cast<const char*>(&from->states[lane / 4]);
+    const char* first_values = reinterpret_cast<const char*>(&from->values[warp][lane]);
+    const uint32_t stride_bytes = stride * sizeof(Partial);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunksInFlight; ++chunk) {
+      states[chunk] = {-kInfinity, 0};
+      load_past_l1_if(chunk < count, first_state + chunk * stride_bytes, states[chunk]);
+#pragma unroll
+      for (int i = 0; i < kWarpGroups; ++i) {
+        values[chunk][i] = {};
+        load_past_l1_if(chunk < count && (kGroups % 4 == 0 || warp + 4 * i < kGroups),
+                        first_values + chunk * stride_bytes + 4 * i * sizeof from->values[0], values[chunk][i]);
+      }
+    }
+    from += kChunksInFlight * stride;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunksInFlight; ++chunk) {
+      const Combine combine(state, {states[chunk].x, states[chunk].y}, launch_.scoring.scale_log2);
+#pragma unroll
+      for (int i = 0; i < kWarpGroups; ++i) {
+        const float4 next = values[chunk][i];
+        sums[i] = {combine(sums[i].x, next.x), combine(sums[i].y, next.y), combine(sums[i].z, next.z),
+                   combine(sums[i].w, next.w)};
+      }
+    }
+  }
+
+  HARKEN_DEVICE Partial* workspace() const { return reinterpret_cast<Partial*>(launch_.workspace); }
+
+  HARKEN_DEVICE Partial* split_partials(int32_t chunk) const {
+    return workspace() + (item_.split.partial(unit_partials(), item_.kv_head, chunk) + first_row() / kPartialRows);
+  }
+
+  HARKEN_DEVICE Partial* walking_partials() const {
+    if (subtile_ == 0 && live_rows() <= Config::kSharedPartials * kPartialRows) {
+      return reinterpret_cast<Partial*>(shared_partials_);
+    }
+    const uint32_t row = blockIdx.x * Config::kRows + subtile_ * kSubtileRows;
+    return workspace() + (kSplitPartials + row / kPartialRows);
+  }
+
+  HARKEN_DEVICE uint32_t unit_rows() const { return item_.sequence.q_len * launch_.group.divisor(); }
+  HARKEN_DEVICE uint32_t unit_partials() const { return (unit_rows() + kPartialRows - 1) / kPartialRows; }
+  HARKEN_DEVICE uint32_t first_row() const { return item_.first_row + subtile_ * kSubtileRows; }
+
+  HARKEN_DEVICE uint32_t live_rows() const { return smaller<uint32_t>(unit_rows() - first_row(), kSubtileRows); }
+
+  HARKEN_DEVICE Range chunks() const { return item_.chunks[subtile_]; }
+
+  const Launch& launch_;
+  char* shared_partials_;
+  const typename Config::Item& item_;
+  const int subtile_;
+};
+
+}  // namespace harken::tensor_core

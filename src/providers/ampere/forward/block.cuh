@@ -1,0 +1,62 @@
+// What the warps of a block share: the kernel's configuration and the layout of shared memory.
+#pragma once
+
+#include "gpu/tensor_core/schedule/item.cuh"
+#include "providers/ampere/instances.hpp"
+#include "providers/ampere/tile.cuh"
+
+namespace harken::tensor_core::ampere {
+
+inline constexpr int kThreads = kWarpgroupThreads;
+inline constexpr int kWarps = kThreads / 32;
+
+template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
+struct Config : PolicyConfig<kPolicies> {
+  using Element = ElementType;
+  static constexpr Shape kShape = shape_of(kShapeIndex, kPolicies);
+  static constexpr int kHeadDim = kShape.head_dim;
+  static constexpr int kHeadDimV = kShape.head_dim_v;
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kSubtiles = kShape.subtiles;
+  static constexpr int kRows = kShape.rows();
+
+  static constexpr bool kEven = kPolicies.schedule == Schedule::kEvenBatch;
+  static constexpr bool kStoresMatrices = false;
+  static constexpr int kSharedPartials = 0;  // They would cost an A100 its second block.
+
+  static HARKEN_DEVICE int barrier_of_subtile(int /*subtile*/) { return 0; }
+
+  static constexpr uint32_t kMostChunkKeys = most_chunk_keys(std::is_same_v<Element, __half>);
+  using Item = tensor_core::Item<kSubtiles, kKeys>;
+  using Scheduler = TileScheduler<kRows, kKeys, kMostChunkKeys, BatchSummary<kRows, kKeys, kWarps, false>>;
+};
+
+// Where a sequence's whole tiles are found.
+struct alignas(16) Origin {
+  uint64_t first_row;     // The KV head's, in the sequence or in the pool.
+  const uint32_t* pages;  // The sequence's row of the table.
+};
+
+struct Progress {
+  Assignment assignment;
+  int32_t chunks_before;
+  bool another_follows;
+};
+
+template <typename Config>
+struct Shared {
+  Tile<Config::kRows, Config::kHeadDim> q;
+  Tile<Config::kKeys, Config::kHeadDim> k;
+  Tile<Config::kKeys, Config::kHeadDimV> v;
+  uint4 staging[kWarps][32];  // For the output, on its way.
+  uint32_t unread[kThreads];  // Where table entries go on their way into L1.
+  typename Config::Scheduler::Memory scheduler;
+  typename Config::Item item;
+  Range keys_in_use;
+  Range whole_tiles;      // Those that are wholly in use, unless keys are paged and not compact.
+  Origin origins[2];      // Of K and V.
+  Progress progress[32];  // Each lane of the first warp has a copy.
+  bool saw_bad_page;
+};
+
+}  // namespace harken::tensor_core::ampere

@@ -1,0 +1,93 @@
+// The forward kernel, with four warps in a block. They all load (loader.cuh) and attend (mainloop.cuh), and between
+// items the first also runs the tile scheduler. Only __syncthreads guards shared memory: one pair around the writing of
+// `item`, and the main loop's own around `k` and `v`. Where they fit, two blocks on a multiprocessor overlap.
+#pragma once
+
+#include "gpu/tensor_core/epilogue/bad_sequences.cuh"
+#include "gpu/tensor_core/launch.cuh"
+#include "providers/ampere/forward/mainloop.cuh"
+
+namespace harken::tensor_core::ampere {
+
+// Run by the first warp. What lasts from one item to the next is in shared memory, to leave attention the registers.
+template <typename Config>
+HARKEN_DEVICE void write_next_item(const Params& params, Shared<Config>& shared, bool is_first) {
+  auto& item = shared.item;
+  Progress progress = shared.progress[lane_index()];
+  typename Config::Scheduler scheduler(params.problem, params.group, *params.control, shared.scheduler);
+  for (int32_t tiles = 0; tiles <= 0; is_first = false) {
+    if (is_first || !uniform(progress.another_follows)) {
+      is_first ? scheduler.start() : scheduler.draw();
+      progress.assignment = scheduler.assignment();
+      progress.chunks_before = 0;
+      if (progress.assignment.plan < 0) {
+        item.tiles = {};
+        break;
+      }
+    }
+    const auto written = item.write_chunk(params, shared.scheduler.plans[progress.assignment.plan], progress.assignment,
+                                          progress.chunks_before++);
+    progress.another_follows = written.another_follows;
+    tiles = written.tiles;
+  }
+  shared.progress[lane_index()] = progress;
+  if (lane_index() == 31) Loader<Config>(params, shared).prepare();
+}
+
+template <typename Config>
+HARKEN_DEVICE void run_one_item(const Params& params, Shared<Config>& shared) {
+  if (uniform(threadIdx.x < 32)) {
+    shared.item.write_of_even_batch(params, blockIdx.x);
+    if (threadIdx.x == 31) Loader<Config>(params, shared).prepare();
+  }
+  __syncthreads();
+  Mainloop<Config>(params, shared).run();
+}
+
+template <typename Config>
+HARKEN_DEVICE void run_scheduled_items(const Params& params, Shared<Config>& shared) {
+  const Problem& problem = params.problem;
+  const auto warp = [] { return uniform(threadIdx.x / 32); };
+
+  if (threadIdx.x == 0) shared.saw_bad_page = false;
+  shared.scheduler.summary.read_lengths(problem, params.group);
+  if (problem.packed()) gpu::zero_padding<uint16_t>(problem, Warp{blockIdx.x * kWarps + warp(), gridDim.x * kWarps});
+  for (bool is_first = true;; is_first = false) {
+    __syncthreads();
+    if (warp() == 0) write_next_item(params, shared, is_first);
+    __syncthreads();
+    if (uniform(shared.item.tiles.empty())) break;
+    Mainloop<Config>(params, shared).run();
+  }
+  wait_for_copies();
+  if (problem.ragged()) {
+    report_bad_sequences(params, shared.scheduler.summary.saw_bad_length(), shared.saw_bad_page, 0, {warp(), kWarps});
+  }
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(kThreads, Config::kShape.blocks) forward(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) char shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
+  if constexpr (Config::kEven) {
+    run_one_item(params, shared);
+  } else {
+    run_scheduled_items(params, shared);
+  }
+}
+
+template <typename Config>
+void launch(const Params& params, unsigned blocks, cudaStream_t stream) {
+  constexpr int kBytes = Config::kShape.shared_bytes();
+  static_assert(sizeof(Shared<Config>) <= kBytes && kBytes <= kMaxSharedBytes);
+  launch_with_shared<forward<Config>>(params, blocks, kThreads, kBytes, stream);
+}
+
+template <harken_dtype kType, size_t kInstance>
+void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
+  with_index<kShapes.size()>(shape, [&](auto index) {
+    launch<Config<ElementOf<kType>, index, kInstances[kInstance].policies>>(params, blocks, stream);
+  });
+}
+
+}  // namespace harken::tensor_core::ampere

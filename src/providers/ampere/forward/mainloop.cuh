@@ -1,0 +1,167 @@
+// Attention for one item, by all four warps. Each has 16 rows of every subtile. V loads during Q K, and the next K
+// during P V.
+#pragma once
+
+#include "gpu/tensor_core/epilogue/epilogue.cuh"
+#include "gpu/tensor_core/softmax/score_step.cuh"
+#include "gpu/tensor_core/split_kv/combine.cuh"
+#include "providers/ampere/forward/loader.cuh"
+#include "providers/ampere/mma.cuh"
+
+namespace harken::tensor_core::ampere {
+
+template <typename Config>
+class Mainloop {
+ public:
+  HARKEN_DEVICE Mainloop(const Params& params, Shared<Config>& shared)
+      : params_(params), shared_(shared), load_(params, shared) {}
+
+  HARKEN_DEVICE void run() {
+    load_.queries();
+    if (Config::kSubtiles == 1 || (!Config::kEven && uniform(item().spans[Config::kSubtiles - 1].tiles.empty()))) {
+      walk_tiles<1>();
+    } else {
+      walk_tiles<Config::kSubtiles>();
+    }
+    // A loop, with each subtile moving into the first one's registers: a second copy of the code would miss the cache.
+#pragma unroll 1
+    for (int subtile = 0; subtile < Config::kSubtiles; ++subtile) {
+      if (!uniform(item().spans[subtile].tiles.empty())) finish(subtile);
+      softmax_[0] = softmax_[Config::kSubtiles - 1];
+#pragma unroll
+      for (int i = 0; i < Config::kHeadDimV / 2; ++i) out_[0][i] = out_[Config::kSubtiles - 1][i];
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+
+  // K and V have one buffer each. A barrier after a wait says that a tile has landed, and any barrier that the tile
+  // read before it is free. Two subtiles have work enough to hide one load at a time; one subtile needs both under way.
+  template <int kSubtiles>
+  HARKEN_DEVICE void walk_tiles() {
+    constexpr bool kLoadsBoth = kSubtiles == 1;
+    const int32_t end = uniform(item().tiles.end);
+    int32_t tile = uniform(item().tiles.begin);
+    const bool has_rows = kSubtiles > 1 || uniform(item().first_row + threadIdx.x / 32 * 16 <
+                                                   item().sequence.q_len * params_.group.divisor());
+    load_.keys(tile);
+    commit_copies();
+#pragma unroll 1
+    for (; tile < end; ++tile) {
+      if constexpr (kLoadsBoth) {
+        __syncthreads();
+        load_.values(tile);
+        commit_copies();
+        wait_for_tile<1>();
+      } else {
+        wait_for_tile<0>();
+        load_.values(tile);
+        commit_copies();
+      }
+      float scores[kSubtiles][Config::kKeys / 2] = {};
+      if (has_rows) multiply_by_keys(scores);
+
+      wait_for_tile<kLoadsBoth ? 1 : 0>();
+      if (tile + 1 < end) load_.keys(tile + 1);
+      commit_copies();
+      Rescale rescales[kSubtiles];
+      if (has_rows) update_max(scores, tile, rescales);
+      if constexpr (kLoadsBoth) wait_for_tile<1>();
+      if (has_rows) multiply_by_values(scores, tile, rescales);
+    }
+  }
+
+  template <int kStillRunning>
+  static HARKEN_DEVICE void wait_for_tile() {
+    wait_for_copy_groups<kStillRunning>();
+    __syncthreads();
+  }
+
+  template <int kSubtiles>
+  HARKEN_DEVICE void multiply_by_keys(float (&scores)[kSubtiles][Config::kKeys / 2]) const {
+    const int lane = lane_index();
+    const uint32_t q = shared_.q.address(threadIdx.x / 32 * 16 + lane % 16, lane / 16);
+    const uint32_t k = shared_.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+#pragma unroll
+    for (int step = 0; step < Config::kHeadDim / 16; ++step) {
+      uint4 queries[kSubtiles];
+#pragma unroll
+      for (int subtile = 0; subtile < kSubtiles; ++subtile)
+        queries[subtile] = load_matrices(shared_.q.moved(q, subtile * kSubtileRows, step));
+#pragma unroll
+      for (int key = 0; key < Config::kKeys; key += 16) {
+        const uint4 keys = load_matrices(shared_.k.moved(k, key, step));
+#pragma unroll
+        for (int subtile = 0; subtile < kSubtiles; ++subtile)
+          multiply_add<Element>(scores[subtile] + key / 2, queries[subtile], keys);
+      }
+    }
+  }
+
+  template <int kSubtiles>
+  HARKEN_DEVICE void update_max(float (&scores)[kSubtiles][Config::kKeys / 2], int32_t tile,
+                                Rescale (&rescales)[kSubtiles]) {
+#pragma unroll
+    for (int index = 0; index < kSubtiles; ++index) {
+      const Subtile<Config> rows{params_, item(), index};
+      rescales[index] =
+          score_step(rows, softmax_[index], scores[index], tile, item().spans[index].unmasked, read_alibi(rows));
+      rescales[index].apply(out_[index]);
+    }
+  }
+
+  template <int kSubtiles>
+  HARKEN_DEVICE void multiply_by_values(float (&scores)[kSubtiles][Config::kKeys / 2], int32_t tile,
+                                        const Rescale (&rescales)[kSubtiles]) {
+#pragma unroll
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      exponentiate_step<Config>({params_, item(), subtile}, softmax_[subtile], scores[subtile], tile,
+                                rescales[subtile]);
+    }
+    const int lane = lane_index();
+    const uint32_t v = shared_.v.address(lane % 16, lane / 16);
+#pragma unroll
+    for (int key = 0; key < Config::kKeys; key += 16) {
+      uint4 weights[kSubtiles];
+#pragma unroll
+      for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+        const auto pair = [&](int i) {
+          return pack<Element>(scores[subtile][key / 2 + i], scores[subtile][key / 2 + i + 1]);
+        };
+        weights[subtile] = {pair(0), pair(2), pair(4), pair(6)};
+      }
+#pragma unroll
+      for (int step = 0; step < Config::kHeadDimV / 16; ++step) {
+        const uint4 values = load_matrices_transposed(shared_.v.moved(v, key, step));
+#pragma unroll
+        for (int subtile = 0; subtile < kSubtiles; ++subtile)
+          multiply_add<Element>(out_[subtile] + 8 * step, weights[subtile], values);
+      }
+    }
+  }
+
+  HARKEN_DEVICE void finish(int index) {
+    const Subtile<Config> subtile{params_, item(), index};
+    RowState rows[2] = {softmax_[0].state(0), softmax_[0].state(1)};
+    if (!Config::kEven && uniform(subtile.is_chunked())) {
+      const SplitKv<Config> split_kv(params_, nullptr, item(), index);
+      if (uniform(split_kv.has_earlier())) split_kv.combine_earlier(rows, out_[0], [] {});
+      if (uniform(split_kv.lacks_others())) {
+        if (split_kv.hand_on(rows, out_[0])) split_kv.combine_all();
+        return;
+      }
+    }
+    store_subtile(subtile, rows, out_[0], shared_address(shared_.staging[threadIdx.x / 32]), [] {});
+  }
+
+  HARKEN_DEVICE const typename Config::Item& item() const { return shared_.item; }
+
+  const Params& params_;
+  Shared<Config>& shared_;
+  const Loader<Config> load_;
+  float out_[Config::kSubtiles][Config::kHeadDimV / 2] = {};
+  OnlineSoftmax softmax_[Config::kSubtiles];
+};
+
+}  // namespace harken::tensor_core::ampere

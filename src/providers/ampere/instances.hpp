@@ -1,0 +1,96 @@
+// Every kernel that `ampere` compiles: the tile shapes, and the instances that each shape is compiled in.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+
+#include "gpu/tensor_core/backward/params.hpp"
+
+namespace harken::tensor_core::ampere {
+
+// What sm_86, sm_89 and sm_120 give a block.
+inline constexpr int kMaxSharedBytes = 99 * 1024;
+
+struct Shape {
+  int head_dim;
+  int head_dim_v;
+  int keys;      // In a tile. It fixes the order of the arithmetic, so only the head sizes may choose it.
+  int subtiles;  // Two halve the reads of K and V from shared memory, where the registers allow.
+  int blocks;    // That share the registers of a multiprocessor, so that one's softmax overlaps another's products.
+
+  constexpr int rows() const { return subtiles * kSubtileRows; }
+
+  // The tiles, and a bound on the rest.
+  constexpr int shared_bytes() const {
+    const int slab_rows =
+        divide_up(head_dim, kSlabColumns) * (rows() + keys) + divide_up(head_dim_v, kSlabColumns) * keys;
+    return slab_rows * kSlabRowBytes + 16 * 1024;
+  }
+};
+
+#ifdef HARKEN_SHAPES  // For tuning: compiles only the shapes listed.
+inline constexpr std::array kShapes = {HARKEN_SHAPES};
+#else
+inline constexpr std::array kShapes = {
+    Shape{64, 64, 128, 2, 2},
+#ifndef HARKEN_SMOKE
+    Shape{96, 96, 80, 2, 2},   Shape{128, 128, 64, 2, 2}, Shape{192, 192, 64, 1, 2},
+#endif
+    Shape{256, 256, 48, 1, 2},
+};
+#endif
+
+// The instances of the forward kernel. A call takes the first that serves it.
+inline constexpr std::array kInstances = {
+    // A block for each item, without the tile scheduler's code, which a small call would have to fetch.
+    Instance{"even_batch", {Schedule::kEvenBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale}},
+    // It keeps the second subtile that the general instance has no registers for.
+    Instance{"any_batch", {Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale}},
+    Instance{"general", kGeneral},
+};
+static_assert(kInstances.back().policies == kGeneral);
+
+constexpr Shape shape_of(size_t index, const Policies& policies) {
+  Shape shape = kShapes[index];
+  if (policies == kGeneral) shape.subtiles = 1;
+  return shape;
+}
+
+struct Params : Launch {
+  using Launch::Launch;
+
+  bool q_aligned = is_aligned(problem.q);
+  bool k_aligned = is_aligned(problem.k);
+  bool v_aligned = is_aligned(problem.v);
+  bool compact = is_compact(problem.k, problem.k_table) && is_compact(problem.v, problem.v_table);
+};
+
+inline constexpr int kBackwardThreads = 256;
+
+struct BackwardShape {
+  int head_dim;
+  int keys;
+  int held_columns;  // Of K and V, in registers. Shared memory has no room for all of V.
+
+  // Queries in a step: four warps then hold their dq in 32 registers.
+  constexpr int rows() const { return 32 * kWarpgroupThreads / head_dim; }
+};
+
+inline constexpr std::array kBackwardShapes = {
+    BackwardShape{64, 128, 64},
+#ifndef HARKEN_SMOKE
+    BackwardShape{128, 128, 64},
+#endif
+    BackwardShape{256, 64, 128},
+};
+
+using BackwardParams = Backward;
+
+// The device is the current one.
+template <harken_dtype kType, size_t kInstance>
+void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
+template <harken_dtype kType, bool kIsGeneral>
+void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
+
+}  // namespace harken::tensor_core::ampere

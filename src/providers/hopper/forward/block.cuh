@@ -1,0 +1,116 @@
+// What the warps of a block share: the kernel's configuration and the layout of shared memory.
+#pragma once
+
+#include "gpu/tensor_core/schedule/item.cuh"
+#include "gpu/tensor_core/schedule/sorted_batch_summary.cuh"
+#include "providers/hopper/async.cuh"
+#include "providers/hopper/params.hpp"
+#include "providers/hopper/wgmma.cuh"
+
+namespace harken::tensor_core::hopper {
+
+// The scheduler draws the next item when the producer of K has this many tiles left: in time to hide the draw. The
+// decode kernel draws after the last, because other blocks then use the memory, and a later draw shares the work more
+// evenly.
+inline constexpr int kLeadTiles = 2;
+
+// Named barriers. Consumer c has two of its own, at these plus c.
+inline constexpr int kConsumersBarrier = 1;
+inline constexpr int kFirstPingPongBarrier = 2;
+inline constexpr int kFirstSubtileBarrier = 5;
+
+template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
+struct Config : PolicyConfig<kPolicies> {
+  using Element = ElementType;
+  static constexpr Shape kShape = shape_of(kShapeIndex, kPolicies);
+  static constexpr bool kDecodes = kPolicies.schedule == Schedule::kDecode;
+  static constexpr bool kAnyBatch = kPolicies.schedule == Schedule::kAnyBatch;
+  // A box can be cut short at its end but not at its start, so the tile at a window's left edge is gathered too.
+  static constexpr bool kGathersKeys = kPolicies.keys != KeySource::kTma || kPolicies.mask != Mask::kCausal;
+
+  static constexpr int kHeadDim = kShape.head_dim;
+  static constexpr int kHeadDimV = kShape.head_dim_v;
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kRows = kShape.rows();
+  static constexpr int kStages = kShape.stages;
+  static constexpr int kQueryStages = kShape.query_stages;
+  static constexpr int kItemStages = 4;
+
+  static constexpr int kConsumers = kShape.consumers;
+  // Ping-pong: three consumers start their products one after another, or they bunch up. Two fall out of step by
+  // themselves.
+  static constexpr bool kPingPong = kConsumers > 2;
+  static constexpr int kConsumerWarps = 4 * kConsumers;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr bool kStoresMatrices = true;
+  static constexpr uint32_t kMostChunkKeys = most_chunk_keys(std::is_same_v<Element, __half>);
+  using Item = tensor_core::Item<kConsumers, kKeys>;
+  using Summary = std::conditional_t<kDecodes, SortedBatchSummary<kRows, kKeys, kMostChunkKeys>,
+                                     BatchSummary<kRows, kKeys, kThreads / 32, !kAnyBatch>>;
+  static_assert(!kDecodes || kThreads == kKeptSequences, "Sorting takes a thread for each sequence.");
+  using Scheduler = TileScheduler<kRows, kKeys, kMostChunkKeys, Summary>;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
+  // Asking for more than the block was launched with would wait for ever.
+  static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 65536 / kThreads / 8 * 8 * (kConsumers + 1));
+
+  static HARKEN_DEVICE int barrier_of_subtile(int subtile) { return kFirstSubtileBarrier + subtile; }
+
+  static constexpr int kSlabs = divide_up(kHeadDim, kSlabColumns);
+  static constexpr int kSlabsV = divide_up(kHeadDimV, kSlabColumns);
+  static constexpr int kQuerySlabBytes = kConsumerRows * kSlabRowBytes;
+  static constexpr int kKeySlabBytes = kKeys * kSlabRowBytes;
+
+  static_assert(kQuerySlabBytes % kSwizzleBytes == 0 && kKeySlabBytes % kSwizzleBytes == 0);
+  static_assert(kKeys % 32 == 0, "Each lane finds as many keys of a gathered tile.");
+  static_assert(kFirstPingPongBarrier + kConsumers <= kFirstSubtileBarrier);
+
+  static constexpr int kPartialBytes = partial_bytes(kHeadDimV);
+  // What room the tiles and 21 KB of small things leave. A unit whose rows fit combines its chunks here, because a trip
+  // to L2 takes microseconds while decoding keeps the memory busy.
+  static constexpr int kSharedPartials =
+      clamped<int>((kMaxSharedBytes - 21 * 1024 - kQueryStages * kConsumers * kSlabs * kQuerySlabBytes -
+                    kStages * (kSlabs + kSlabsV) * kKeySlabBytes) /
+                       kPartialBytes,
+                   0, kConsumerRows / kPartialRows);
+};
+
+template <typename Config>
+struct Shared {
+  alignas(kSwizzleBytes) char q[Config::kQueryStages][Config::kConsumers][Config::kSlabs * Config::kQuerySlabBytes];
+  char k[Config::kStages][Config::kSlabs * Config::kKeySlabBytes];
+  char v[Config::kStages][Config::kSlabsV * Config::kKeySlabBytes];
+  char partials[larger(Config::kSharedPartials * Config::kPartialBytes, 16)];
+  uint4 staging[Config::kConsumerWarps][32];  // For the output, on its way.
+  uint64_t q_list[kConsumerRows];             // The addresses of rows being gathered.
+  uint64_t kv_lists[2][Config::kKeys];
+  uint32_t unread[2][32];  // Where table entries go on their way into L1.
+  typename Config::Item items[Config::kItemStages];
+  typename Config::Scheduler::Memory scheduler;
+
+  Ring<Config::kItemStages> item_ring;
+  Ring<Config::kQueryStages> q_rings[Config::kConsumers];
+  Ring<Config::kStages> kv_rings[2];
+  Barrier item_nearly_loaded;  // Holds the scheduler back, so that a block does not claim work long before it is free.
+
+  bool saw_bad_page;
+  // For the decode kernel: the last sequence to have a bad page, in each stage of the items.
+  int32_t bad_sequences[Config::kItemStages];
+
+  // By one thread.
+  HARKEN_DEVICE void init_barriers() {
+    saw_bad_page = false;
+    if constexpr (Config::kDecodes) {
+      for (int32_t& sequence : bad_sequences) sequence = -1;
+    }
+    constexpr int kLoadingWarps = 3;
+    item_ring.init(Config::kConsumerWarps + kLoadingWarps);
+    for (auto& ring : q_rings) ring.init(4, 1 + Barrier::kCopyArrivals);
+    for (auto& ring : kv_rings)
+      ring.init(Config::kConsumerWarps, Config::kGathersKeys ? 1 + Barrier::kCopyArrivals : 1);
+    item_nearly_loaded.init(1);
+    fence_async_proxy();
+  }
+};
+
+}  // namespace harken::tensor_core::hopper

@@ -1,0 +1,89 @@
+// The forward kernel: persistent, with one block on each multiprocessor, and warps that specialise.
+//
+//   warp 0       tile scheduler   claims work, and writes items            scheduler_warp.cuh
+//   warp 1       producer of Q                                             q_producer.cuh
+//   warps 2, 3   producers of K and of V                                   kv_producer.cuh
+//   the rest     consumers: warpgroups that attend, with 64 rows each      consumer.cuh or decode_consumer.cuh
+//
+// They meet at rings of buffers in shared memory (block.cuh), each stage guarded by a `full` and an `empty` mbarrier.
+// The rings keep running from one item to the next.
+//
+//   item_ring        guards items   written by warp 0, read by every other warp
+//   q_rings[c]       guards q       written by warp 1, read by consumer c
+//   kv_rings[0, 1]   guard k, v     written by warps 2 and 3, read by every consumer
+//
+// The producers have only 32 or 40 registers. A branch that lanes may take differently makes ptxas give up uniform
+// registers for the whole loop around it, which shows as spills there, or as R2UR between a consumer's HGMMAs. So pass
+// such conditions through uniform() or a vote.
+#pragma once
+
+#include "gpu/tensor_core/epilogue/bad_sequences.cuh"
+#include "gpu/tensor_core/launch.cuh"
+#include "providers/hopper/forward/consumer.cuh"
+#include "providers/hopper/forward/decode_consumer.cuh"
+#include "providers/hopper/forward/kv_producer.cuh"
+#include "providers/hopper/forward/q_producer.cuh"
+#include "providers/hopper/forward/read_ahead.cuh"
+#include "providers/hopper/forward/scheduler_warp.cuh"
+
+namespace harken::tensor_core::hopper {
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_constant__ Params params) {
+  extern __shared__ __align__(kSwizzleBytes) char shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
+  const Problem& problem = params.problem;
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
+
+  if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
+  if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
+  if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
+  if (!Config::kAnyBatch || params.even_batch.items == 0) shared.scheduler.summary.read_lengths(problem, params.group);
+  if (Config::kDecodes && warp == Config::kThreads / 32 - 2) read_ahead(params);
+  __syncthreads();
+
+  // The two say the same, but ptxas puts the producers' code first after the second, which suits small calls.
+  if (Config::kAnyBatch ? warp < 4 : uniform(threadIdx.x < kWarpgroupThreads)) {
+    if constexpr (Config::kConsumers > 1)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::kProducerRegisters));
+    if (warp == 0) {
+      SchedulerWarp<Config>(params, shared).run();
+    } else if (warp == 1) {
+      produce_queries(params, shared);
+    } else {
+      KvProducer<Config>(params, shared, warp - 2).run();
+    }
+  } else {
+    if constexpr (Config::kConsumers > 1)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::kConsumerRegisters));
+    if (problem.packed()) {
+      gpu::zero_padding<uint16_t>(
+          problem, Warp{blockIdx.x * Config::kConsumerWarps + warp - 4, gridDim.x * Config::kConsumerWarps});
+    }
+    if constexpr (Config::kDecodes) {
+      DecodeConsumer<Config>(params, shared).run();
+      if (shared.scheduler.summary.saw_only_sound_decodes()) return;
+    } else {
+      Consumer<Config>(params, shared, warp - 4).run();
+    }
+    if (problem.ragged()) {
+      report_bad_sequences(params, shared.scheduler.summary.saw_bad_length(), shared.saw_bad_page, kConsumersBarrier,
+                           {warp - 4, Config::kConsumerWarps});
+    }
+  }
+}
+
+template <typename Config>
+void launch(const Params& params, unsigned blocks, cudaStream_t stream) {
+  static_assert(sizeof(Shared<Config>) <= kMaxSharedBytes);
+  launch_with_shared<forward<Config>>(params, blocks, Config::kThreads, sizeof(Shared<Config>), stream);
+}
+
+template <harken_dtype kType, size_t kInstance>
+void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
+  with_index<kShapes.size()>(shape, [&](auto index) {
+    launch<Config<ElementOf<kType>, index, kInstances[kInstance].policies>>(params, blocks, stream);
+  });
+}
+
+}  // namespace harken::tensor_core::hopper

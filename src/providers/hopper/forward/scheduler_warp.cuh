@@ -1,0 +1,81 @@
+// The warp that runs the tile scheduler. It writes each item into the next free stage of item_ring, and an empty one
+// at the end. After a long item it waits at item_nearly_loaded, so that the block claims no work that it cannot start.
+#pragma once
+
+#include "providers/hopper/forward/block.cuh"
+
+namespace harken::tensor_core::hopper {
+
+template <typename Config>
+class SchedulerWarp {
+ public:
+  HARKEN_DEVICE SchedulerWarp(const Params& params, Shared<Config>& shared) : params_(params), shared_(shared) {}
+
+  HARKEN_DEVICE void run() {
+    if (Config::kAnyBatch && params_.even_batch.items > 0) {
+      write_even_batch();
+    } else {
+      write_ragged_batch();
+    }
+    shared_.item_ring.wait_empty(at_);
+    if (lane_index() == 0) item().tiles = {};
+    shared_.item_ring.full[at_.stage()].arrive();
+  }
+
+ private:
+  // Short items come too fast to wait for a draw between them, so the next is drawn first.
+  static constexpr int kMostShortKeys = kLeadTiles * Config::kKeys;
+
+  // Short items are dealt out in turn, each round starting one block further, so that no block gets only full tiles.
+  HARKEN_DEVICE void write_even_batch() {
+    const EvenBatch& even = params_.even_batch;
+    const bool is_short = params_.problem.k.rows <= kMostShortKeys;
+    uint32_t& counter = params_.control->items_drawn[kPrefillQueue];
+    Ticket ticket(blockIdx.x, gridDim.x);
+    uint32_t number = blockIdx.x;
+#pragma unroll 1
+    for (uint32_t round = 1; number < even.items; ++round) {
+      shared_.item_ring.wait_empty(at_);
+      publish(item().write_of_even_batch(params_, number));
+      if (!is_short) ticket.draw(counter);
+      number = is_short ? round * gridDim.x + (blockIdx.x + round) % gridDim.x : ticket.number(gridDim.x);
+    }
+    if (!is_short) Ticket::leave(counter, number, even.items);
+  }
+
+  HARKEN_DEVICE void write_ragged_batch() {
+    typename Config::Scheduler scheduler(params_.problem, params_.group, *params_.control, shared_.scheduler);
+    scheduler.start();
+    for (Assignment assignment; (assignment = scheduler.assignment()).plan >= 0;) {
+      const SequencePlan& plan = shared_.scheduler.plans[assignment.plan];
+      const auto is_short = [&] { return uniform(plan.sequence.k_len) <= kMostShortKeys; };
+      if (is_short()) scheduler.draw();
+#pragma unroll 1
+      for (int32_t written = 0; write_chunk(plan, assignment, written);) ++written;
+      if (!is_short()) scheduler.draw();
+    }
+  }
+
+  // Says whether the assignment has another.
+  HARKEN_DEVICE bool write_chunk(const SequencePlan& plan, const Assignment& assignment, int32_t chunks_before) {
+    shared_.item_ring.wait_empty(at_);
+    const auto written = item().write_chunk(params_, plan, assignment, chunks_before);
+    if (written.tiles > 0) publish(written.tiles);
+    return written.another_follows;
+  }
+
+  HARKEN_DEVICE void publish(int32_t tiles) {
+    shared_.item_ring.full[at_.stage()].arrive();
+    at_.advance();
+    if (tiles > kLeadTiles) shared_.item_nearly_loaded.wait(long_items_++ % 2);
+  }
+
+  HARKEN_DEVICE typename Config::Item& item() const { return shared_.items[at_.stage()]; }
+
+  const Params& params_;
+  Shared<Config>& shared_;
+  Cursor<Config::kItemStages> at_;
+  uint32_t long_items_ = 0;
+};
+
+}  // namespace harken::tensor_core::hopper

@@ -1,0 +1,123 @@
+// Every kernel that `hopper` compiles: the tile shapes, and the instances that each shape is compiled in.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "gpu/tensor_core/launch.hpp"
+
+namespace harken::tensor_core::hopper {
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+// TMA and wgmma permute a slab's pieces in runs of 8 rows, which must start at a multiple of their size.
+inline constexpr int kSwizzleRows = 8;
+inline constexpr int kSwizzleBytes = kSwizzleRows * kSlabRowBytes;
+
+// Each consumer has one subtile of an item.
+inline constexpr int kConsumerRows = kSubtileRows;
+
+struct Shape {
+  int head_dim;
+  int head_dim_v;
+  int keys;       // In a tile. It fixes the order of the arithmetic, so only the head sizes may choose it.
+  int consumers;  // Warpgroups. Their number changes no bit.
+  int stages;     // Buffers for K, and as many for V.
+  int query_stages;
+
+  constexpr int rows() const { return consumers * kConsumerRows; }
+};
+
+// At head size 128, tiles of 176 keys or a third stage are slower.
+#ifdef HARKEN_SHAPES  // For tuning: compiles only the shapes listed.
+inline constexpr std::array kShapes = {HARKEN_SHAPES};
+#else
+inline constexpr std::array kShapes = {
+    Shape{64, 64, 128, 3, 4, 2},
+#ifndef HARKEN_SMOKE
+    Shape{96, 96, 128, 2, 2, 2},   Shape{128, 128, 128, 2, 2, 2},
+    Shape{192, 128, 128, 2, 2, 1}, Shape{192, 192, 96, 2, 2, 1},
+#endif
+    Shape{256, 256, 64, 2, 2, 1},
+};
+#endif
+
+// The instances of the forward kernel. A call takes the first that serves it.
+//
+// Small calls are why there are several. An H100 fetches about the first 50 KB of a kernel for nothing, and takes 0.6
+// us for each further 4 KB that other kernels have pushed out of its caches. The general instance has 120 KB. ptxas
+// ignores
+// __builtin_expect in laying out code, so rare paths cannot just be moved to the end.
+inline constexpr std::array kInstances = {
+    // One consumer and no pipeline: the least code between a decode's launch and its result.
+    Instance{"decode", {Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale}},
+    // The same for models with softcap or ALiBi.
+    Instance{"decode_score_ops", {Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kSoftcapAndAlibi}},
+    // An engine's prefill and mixed batches, without the code for gathering.
+    Instance{"varlen", {Schedule::kVarlen, KeySource::kTma, Mask::kCausal, ScoreOps::kScale}},
+    // Dense batches, windows and small pages.
+    Instance{"any_batch", {Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale}},
+    // With softcap or ALiBi, it keeps the third consumer that the general instance has no registers for.
+    Instance{"any_batch_score_ops",
+             {Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kSoftcapAndAlibi}},
+    Instance{"general", kGeneral},
+};
+static_assert(kInstances.back().policies == kGeneral);
+
+constexpr Shape shape_of(size_t index, const Policies& policies) {
+  Shape shape = kShapes[index];
+  if (policies == kGeneral) shape.consumers = 2;  // A third would leave its producers too few registers.
+  if (policies.schedule == Schedule::kDecode) {
+    shape.consumers = 1;
+    shape.stages = smaller(shape.stages, 3);  // With more loads under way, memory is slower.
+  }
+  return shape;
+}
+
+// The kernel for dense calls with few keys, which takes 4 us off a small one. More warpgroups or deeper buffers in a
+// block are slower.
+struct ShortShape {
+  int head_dim;
+  int blocks;      // On a multiprocessor.
+  int most_items;  // For each multiprocessor. Past that the persistent kernel's pipeline wins.
+};
+
+// It loads by TMA alone, so it also leaves out the aligned calls that have no map.
+inline constexpr Policies kShortPolicies = {Schedule::kEvenBatch, KeySource::kAlignedRows, Mask::kCausal,
+                                            ScoreOps::kScale};
+
+inline constexpr int kShortTileKeys = 128;  // As in kShapes, for the same bits.
+inline constexpr std::array kShortShapes = {
+    ShortShape{64, 4, INT32_MAX},
+#ifndef HARKEN_SMOKE
+    ShortShape{128, 2, 3},
+#endif
+};
+
+// An item's tiles, on average. Each block loads its own K and V, and past this the traffic from L2 costs more than the
+// quick start saves.
+inline constexpr uint32_t kMostShortItemTiles = 9;
+
+struct BackwardShape {
+  int head_dim;
+  int consumers;
+
+  // One consumer's registers cannot hold dk and dv of a larger head.
+  constexpr bool shares_keys() const { return head_dim > 128; }
+  constexpr int keys() const { return shares_keys() ? kConsumerRows : consumers * kConsumerRows; }
+};
+
+inline constexpr std::array kBackwardShapes = {
+    BackwardShape{64, 3},
+#ifndef HARKEN_SMOKE
+    BackwardShape{128, 2},
+#endif
+    BackwardShape{256, 2},
+};
+
+// A third consumer would leave the general kernel too few registers.
+constexpr BackwardShape backward_shape_of(size_t index, bool general) {
+  return {kBackwardShapes[index].head_dim, general ? 2 : kBackwardShapes[index].consumers};
+}
+
+}  // namespace harken::tensor_core::hopper

@@ -1,0 +1,60 @@
+// Which of hopper's compiled kernels a call takes.
+#include "providers/hopper/instances.hpp"
+
+#include <gtest/gtest.h>
+
+#include <string>
+
+namespace harken::tensor_core::hopper {
+namespace {
+
+Problem aligned_problem() {
+  Problem problem;
+  problem.dtype = HARKEN_BFLOAT16;
+  problem.q = problem.k = problem.v =
+      problem.out = {.column_stride = 1, .pages = 1, .rows = 1, .heads = 1, .columns = 64};
+  return problem;
+}
+
+// As if the provider had found the schedule, and maps for aligned keys.
+std::string instance_for(const Problem& problem, Schedule schedule, const Dropout& dropout = {}) {
+  Policies needs = policies_needed(problem, dropout);
+  needs.schedule = schedule;
+  if (needs.keys == KeySource::kAlignedRows) needs.keys = KeySource::kTma;
+  return kInstances[choose_instance(kInstances, needs)].name;
+}
+
+TEST(Instances, CommonCallsTakeTheSmallKernels) {
+  Problem problem = aligned_problem();
+  problem.window.right = 0;
+  EXPECT_EQ(instance_for(problem, Schedule::kDecode), "decode");
+  EXPECT_EQ(instance_for(problem, Schedule::kVarlen), "varlen");
+  EXPECT_EQ(instance_for(problem, Schedule::kEvenBatch), "any_batch");
+  problem.softcap = 30;
+  EXPECT_EQ(instance_for(problem, Schedule::kDecode), "decode_score_ops");
+  EXPECT_EQ(instance_for(problem, Schedule::kVarlen), "any_batch_score_ops");
+}
+
+TEST(Instances, RareCallsTakeTheGeneralOne) {
+  EXPECT_EQ(instance_for(aligned_problem(), Schedule::kDecode, {.probability = 0.5F, .seed = {}, .s_dmask = {}}),
+            "general");
+  for (const float scale : {-1.0F, 0.0F, 0x1p70F}) {
+    Problem problem = aligned_problem();
+    problem.scale = scale;
+    EXPECT_EQ(instance_for(problem, Schedule::kDecode), "general") << scale;
+  }
+  for (Rows Problem::*tensor : {&Problem::q, &Problem::k, &Problem::v, &Problem::out}) {
+    Problem problem = aligned_problem();
+    (problem.*tensor).column_stride = 2;
+    EXPECT_EQ(instance_for(problem, Schedule::kDecode), "general");
+  }
+}
+
+TEST(Instances, NoneIsHiddenByAnEarlierOne) {
+  for (size_t index = 0; index < kInstances.size(); ++index) {
+    EXPECT_EQ(choose_instance(kInstances, kInstances[index].policies), index) << kInstances[index].name;
+  }
+}
+
+}  // namespace
+}  // namespace harken::tensor_core::hopper
