@@ -1,6 +1,7 @@
 // Warpgroup matrix products: 64 rows by N columns, 16 deep, on tiles in the 128-byte swizzle.
 #pragma once
 
+#include "gpu/tensor_core/launch.hpp"
 #include "gpu/tensor_core/ptx.cuh"
 
 namespace harken::tensor_core::hopper {
@@ -78,5 +79,40 @@ HARKEN_DEFINE_WGMMA(96)
 HARKEN_DEFINE_WGMMA(128)
 HARKEN_DEFINE_WGMMA(192)
 HARKEN_DEFINE_WGMMA(256)
+
+// These two start a whole product as one group, on tiles in slabs at the given shared addresses.
+
+// d = a times the transpose of b, over their first kDepth columns.
+template <typename Element, int kDepth, int kCount>
+HARKEN_DEVICE void start_rows_by_rows(float (&d)[kCount], uint32_t a, int a_slab_bytes, uint32_t b, int b_slab_bytes) {
+  static_assert(kDepth % 16 == 0);
+  const uint32_t first_a = descriptor(a, 0), first_b = descriptor(b, 0);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    const auto skip = [=](int slab_bytes) { return (step / 4 * slab_bytes + step % 4 * 32) / 16; };
+    wgmma<Element, Form::kQueriesByKeys>(d, {first_a + skip(a_slab_bytes), 0, 0, 0}, first_b + skip(b_slab_bytes),
+                                         step > 0);
+  }
+  wgmma_commit();
+}
+
+// d = a times b, where a is in registers. Unless it `adds`, it overwrites d, which saves clearing it.
+template <typename Element, int kCount, int kPairs>
+HARKEN_DEVICE void start_registers_by_tile(float (&d)[kCount], uint32_t (&a)[kPairs], uint32_t b, int b_slab_bytes,
+                                           bool adds) {
+  static_assert(kPairs % 4 == 0);
+  const uint32_t first_b = descriptor(b, b_slab_bytes);
+  pin(d);
+  pin(a);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kPairs / 4; ++step) {
+    const uint32_t* own = a + 4 * step;
+    wgmma<Element, Form::kWeightsByValues>(d, {own[0], own[1], own[2], own[3]}, first_b + step * kSlabRowBytes,
+                                           step > 0 || adds);
+  }
+  wgmma_commit();
+}
 
 }  // namespace harken::tensor_core::hopper

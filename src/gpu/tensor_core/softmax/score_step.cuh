@@ -25,7 +25,7 @@ template <typename Config>
 HARKEN_DEVICE Alibi read_alibi(const Subtile<Config>& rows) {
   const HeadValues& slopes = rows.launch.problem.alibi_slopes;
   Alibi alibi;
-  if (!Config::kHasSoftcapAndAlibi || slopes.data == nullptr) return alibi;
+  if (slopes.data == nullptr || !Config::kHasSoftcapAndAlibi) return alibi;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float slope = gpu::head_value(slopes, rows.item.sequence.index, static_cast<int32_t>(rows.head(row)));

@@ -5,12 +5,13 @@
 #include "gpu/tensor_core/backward/score_gradients.cuh"
 #include "providers/hopper/async.cuh"
 #include "providers/hopper/params.hpp"
+#include "providers/hopper/warp_roles.cuh"
 #include "providers/hopper/wgmma.cuh"
 
 namespace harken::tensor_core::hopper {
 
 template <typename ElementType, BackwardShape kShape, bool kIsGeneral>
-struct BackwardConfig {
+struct BackwardConfig : WarpRoles<kShape.consumers> {
   using Element = ElementType;
   static constexpr bool kGeneral = kIsGeneral;
   static constexpr int kHeadDim = kShape.head_dim;
@@ -30,11 +31,6 @@ struct BackwardConfig {
   static constexpr bool kReadsLseEarly = kConsumers == 2 && !kGeneral;
   static constexpr bool kStartsDweightsEarly = !kGeneral;
   static constexpr bool kStartsDvEarly = kConsumers == 2;
-
-  static constexpr int kConsumerWarps = 4 * kConsumers;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   static constexpr int kSlabs = kHeadDim / kSlabColumns;
   static constexpr int kQuerySlabBytes = kRows * kSlabRowBytes;

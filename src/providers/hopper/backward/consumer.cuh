@@ -117,28 +117,13 @@ class BackwardConsumer {
 
   // K (operand 0) or V, times the transpose of a tile of queries.
   HARKEN_DEVICE void start_by_rows(Scores& product, int operand, uint32_t queries) {
-    const uint32_t a = descriptor(keys_address(operand) + first_key() * kSlabRowBytes, 0), b = descriptor(queries, 0);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < Config::kHeadDim / 16; ++step) {
-      const auto skip = [=](int slab_bytes) { return (step / 4 * slab_bytes + step % 4 * 32) / 16; };
-      wgmma<Element, Form::kQueriesByKeys>(product, {a + skip(Config::kKeySlabBytes), 0, 0, 0},
-                                           b + skip(Config::kQuerySlabBytes), step > 0);
-    }
-    wgmma_commit();
+    start_rows_by_rows<Element, Config::kHeadDim>(product, keys_address(operand) + first_key() * kSlabRowBytes,
+                                                  Config::kKeySlabBytes, queries, Config::kQuerySlabBytes);
   }
 
   HARKEN_DEVICE void start_by_columns(Sums& sums, Packed& factors, uint32_t queries) {
-    const uint32_t b = descriptor(queries + first_slab() * Config::kQuerySlabBytes, Config::kQuerySlabBytes);
-    pin(sums);
-    pin(factors);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < Config::kRows / 16; ++step) {
-      const uint32_t* a = factors + 4 * step;
-      wgmma<Element, Form::kWeightsByValues>(sums, {a[0], a[1], a[2], a[3]}, b + step * kSlabRowBytes, true);
-    }
-    wgmma_commit();
+    start_registers_by_tile<Element>(sums, factors, queries + first_slab() * Config::kQuerySlabBytes,
+                                     Config::kQuerySlabBytes, true);
   }
 
   // Of this lane's row in a slab of keys, for stmatrix on 16 rows and columns.

@@ -149,29 +149,24 @@ __global__ void __launch_bounds__(Config::kThreads, 1) backward(const __grid_con
   __syncthreads();
 
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::kProducerRegisters));
+    Config::become_producer();
     if (warp == 0) {
       BackwardProducer<Config>(params, shared).run();
     } else if (warp <= Config::kConsumers) {
       add_to_sums(params, shared, warp - 1);
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::kConsumerRegisters));
+    Config::become_consumer();
     BackwardConsumer<Config>(params, shared, warp / 4 - 1).run();
   }
-}
-
-template <typename Config>
-void launch(const BackwardParams& params, cudaStream_t stream) {
-  constexpr int kBytes = sizeof(BackwardShared<Config>);
-  static_assert(kBytes <= kMaxSharedBytes);
-  launch_with_shared<backward<Config>>(params, params.tiling.blocks, Config::kThreads, kBytes, stream);
 }
 
 template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream) {
   with_index<kBackwardShapes.size()>(shape, [&](auto index) {
-    launch<BackwardConfig<ElementOf<kType>, backward_shape_of(index, kIsGeneral), kIsGeneral>>(params, stream);
+    using Own = BackwardConfig<ElementOf<kType>, backward_shape_of(index, kIsGeneral), kIsGeneral>;
+    static_assert(sizeof(BackwardShared<Own>) <= kMaxSharedBytes);
+    launch_with_shared<backward<Own>>(params, params.tiling.blocks, Own::kThreads, sizeof(BackwardShared<Own>), stream);
   });
 }
 

@@ -5,6 +5,7 @@
 #include "gpu/tensor_core/schedule/sorted_batch_summary.cuh"
 #include "providers/hopper/async.cuh"
 #include "providers/hopper/params.hpp"
+#include "providers/hopper/warp_roles.cuh"
 #include "providers/hopper/wgmma.cuh"
 
 namespace harken::tensor_core::hopper {
@@ -20,7 +21,7 @@ inline constexpr int kFirstPingPongBarrier = 2;
 inline constexpr int kFirstSubtileBarrier = 5;
 
 template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
-struct Config : PolicyConfig<kPolicies> {
+struct Config : PolicyConfig<kPolicies>, WarpRoles<shape_of(kShapeIndex, kPolicies).consumers> {
   using Element = ElementType;
   static constexpr Shape kShape = shape_of(kShapeIndex, kPolicies);
   static constexpr bool kDecodes = kPolicies.schedule == Schedule::kDecode;
@@ -40,19 +41,13 @@ struct Config : PolicyConfig<kPolicies> {
   // Ping-pong: three consumers start their products one after another, or they bunch up. Two fall out of step by
   // themselves.
   static constexpr bool kPingPong = kConsumers > 2;
-  static constexpr int kConsumerWarps = 4 * kConsumers;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
   static constexpr bool kStoresMatrices = true;
   static constexpr uint32_t kMostChunkKeys = most_chunk_keys(std::is_same_v<Element, __half>);
   using Item = tensor_core::Item<kConsumers, kKeys>;
   using Summary = std::conditional_t<kDecodes, SortedBatchSummary<kRows, kKeys, kMostChunkKeys>,
-                                     BatchSummary<kRows, kKeys, kThreads / 32, !kAnyBatch>>;
-  static_assert(!kDecodes || kThreads == kKeptSequences, "Sorting takes a thread for each sequence.");
+                                     BatchSummary<kRows, kKeys, Config::kThreads / 32, !kAnyBatch>>;
+  static_assert(!kDecodes || Config::kThreads == kKeptSequences, "Sorting takes a thread for each sequence.");
   using Scheduler = TileScheduler<kRows, kKeys, kMostChunkKeys, Summary>;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-  // Asking for more than the block was launched with would wait for ever.
-  static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 65536 / kThreads / 8 * 8 * (kConsumers + 1));
 
   static HARKEN_DEVICE int barrier_of_subtile(int subtile) { return kFirstSubtileBarrier + subtile; }
 

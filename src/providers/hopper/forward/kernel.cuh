@@ -44,8 +44,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
 
   // The two say the same, but ptxas puts the producers' code first after the second, which suits small calls.
   if (Config::kAnyBatch ? warp < 4 : uniform(threadIdx.x < kWarpgroupThreads)) {
-    if constexpr (Config::kConsumers > 1)
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::kProducerRegisters));
+    Config::become_producer();
     if (warp == 0) {
       SchedulerWarp<Config>(params, shared).run();
     } else if (warp == 1) {
@@ -54,8 +53,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
       KvProducer<Config>(params, shared, warp - 2).run();
     }
   } else {
-    if constexpr (Config::kConsumers > 1)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::kConsumerRegisters));
+    Config::become_consumer();
     if (problem.packed()) {
       gpu::zero_padding<uint16_t>(
           problem, Warp{blockIdx.x * Config::kConsumerWarps + warp - 4, gridDim.x * Config::kConsumerWarps});
@@ -73,16 +71,12 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   }
 }
 
-template <typename Config>
-void launch(const Params& params, unsigned blocks, cudaStream_t stream) {
-  static_assert(sizeof(Shared<Config>) <= kMaxSharedBytes);
-  launch_with_shared<forward<Config>>(params, blocks, Config::kThreads, sizeof(Shared<Config>), stream);
-}
-
 template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
   with_index<kShapes.size()>(shape, [&](auto index) {
-    launch<Config<ElementOf<kType>, index, kInstances[kInstance].policies>>(params, blocks, stream);
+    using Own = Config<ElementOf<kType>, index, kInstances[kInstance].policies>;
+    static_assert(sizeof(Shared<Own>) <= kMaxSharedBytes);
+    launch_with_shared<forward<Own>>(params, blocks, Own::kThreads, sizeof(Shared<Own>), stream);
   });
 }
 
