@@ -107,22 +107,29 @@ def bench(
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every result to a CSV file.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the rates: .png, .svg or .pdf.")] = None,
+    host_time: Annotated[
+        bool, typer.Option("--host-time", help="Instead, time the host's share of small eager calls to harken.")
+    ] = False,
 ) -> None:
     """Time harken beside its peers. Nothing is timed before it is checked."""
-    from harken.bench import cases, export
+    from harken.bench import export, selection
 
-    suites = cases.select(_names(suite), shape or [], causal, _names(dtype))
+    if host_time and any([suite, shape, causal, case, dtype, only, peer, csv, plot]):
+        raise harken.InvalidArgument("--host-time has its own calls, and takes no option but --device")
+    suites = selection.select(_names(suite), shape or [], causal, _names(dtype))
     export.check_paths(csv, plot)
     if find_spec("torch") is None:
         raise harken.Unsupported("harken bench needs PyTorch, which is not installed")
-    from harken.bench import command, timing
+    from harken.bench import command, host, timing
 
     clock = timing.open_clock(device)
+    if host_time:
+        raise typer.Exit(0 if host.run(clock) else 1)
     if clock.device.type == "cpu" and not suite and not shape:
-        suites = cases.select([], [CPU_SHAPE], causal, _names(dtype))
+        suites = selection.select([], [CPU_SHAPE], causal, _names(dtype))
     if peer:
         sys.path.append(str(Path.cwd()))  # So that `harken` finds the modules that `python -m harken` would.
-    if not command.run(cases.containing(suites, _names(case)), clock, _names(only), peer or [], csv, plot):
+    if not command.run(selection.containing(suites, _names(case)), clock, _names(only), peer or [], csv, plot):
         raise typer.Exit(1)
 
 

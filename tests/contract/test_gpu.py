@@ -1,7 +1,6 @@
-"""Streams, graphs, memory and host time. Collected only where a GPU provider is available."""
+"""Streams, graphs and memory. Collected only where a GPU provider is available."""
 
 import ctypes
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
@@ -44,8 +43,8 @@ def refill(call, values):
             call[name].copy_(value)
 
 
-def decode_step(batch, rotary=True):
-    tables = rotary_tables(int(batch.k_lens.max()), batch.q.shape[2] // 2, batch.q.dtype) if rotary else {}
+def decode_step(batch):
+    tables = rotary_tables(int(batch.k_lens.max()), batch.q.shape[2] // 2, batch.q.dtype)
     return appending(paged_cache(batch), 1) | tables
 
 
@@ -346,32 +345,6 @@ def test_a_repeated_decode_call_allocates_nothing(gpu):
     step = partial(harken.flash_attn_with_kvcache, **to_device(gpu, decode_step(random_batch(gpu, SPLIT_BATCH))))
     step()
     assert bytes_allocated_by(step)[0] == 0
-
-
-HOST_CALLS = {
-    "dense": (dense, [(16, 64)] * 2),
-    "packed": (packed, [(16, 64)] * 2),
-    "paged": (paged, [(16, 64)] * 2),
-    "decode": (paged, SPLIT_BATCH),
-    "kvcache": (paged_cache, SPLIT_BATCH),
-    "kvcache-append": (partial(decode_step, rotary=False), SPLIT_BATCH),
-    "kvcache-rotary": (decode_step, SPLIT_BATCH),
-}
-
-
-@pytest.mark.parametrize("name", HOST_CALLS)
-def test_host_time(gpu, name, capsys, monkeypatch):
-    layout, lengths = HOST_CALLS[name]
-    call = to_device(gpu, layout(random_batch(gpu, lengths, dims=(128, 128), causal=True)))
-    del call["out"]
-    monkeypatch.setenv("HARKEN_PROVIDER", call.pop("provider"))  # Callers of flash-attn's API pass no provider.
-    function = function_for(call)
-    # Few enough calls at a time that the launch queue never fills.
-    rounds = timeit.repeat(lambda: function(**call), setup=torch.cuda.synchronize, number=100, repeat=30)
-    microseconds = sorted(rounds)[len(rounds) // 2] / 100 * 1e6
-    with capsys.disabled():
-        print(f"\n{gpu} {name}: {microseconds:.1f} µs of host time a call")
-    assert microseconds <= (40 if gpu.provider == "portable" else 20)  # It launches up to five kernels.
 
 
 if torch.cuda.device_count() > 1:

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from harken.bench import cases, timing
+from harken.bench import cases, selection, timing
 
 SMALL = ["--device=cpu", "--shape=2,2,48,48,16", "--causal"]
+MEASURE_PEAK = timing.Clock.measure_peak
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +21,8 @@ def _quick(monkeypatch):
     monkeypatch.setattr(timing, "FLUSH_BYTES", 1 << 20)
     monkeypatch.setattr(timing, "REST_SECONDS", 0.0)
     monkeypatch.setattr(timing.Clock, "product_size", 256)
+    # On a busy machine the measured peak can be so low that an honest call seems impossible.
+    monkeypatch.setattr(timing.Clock, "measure_peak", lambda _: timing.Peak(1e15, 1e13))
 
 
 def read_rows(path="out.csv"):
@@ -65,7 +68,8 @@ def test_a_wrong_peer_gets_no_time_and_fails_the_run(harken_command, peer, cause
     assert (rows["harken"]["status"], rows["harken"]["speed_up"]) == ("ok", "")
 
 
-def test_a_peer_faster_than_the_device_is_refused(harken_command):
+def test_a_peer_faster_than_the_device_is_refused(harken_command, monkeypatch):
+    monkeypatch.setattr(timing.Clock, "measure_peak", MEASURE_PEAK)
     peer = "planted_peers:remembers"
     run = harken_command("bench", "--device=cpu", "--shape=1,1,4096,4096,16", "--peer", peer, "--only", peer, "--csv=a")
     assert run.status == 1
@@ -88,7 +92,7 @@ def test_a_peer_is_found_in_the_current_folder(harken_command):
 
 def test_a_backward_case_checks_and_times_gradients(harken_command, monkeypatch):
     case = cases.Case("small", "backward", [48] * 2, [48] * 2, 2, 2, 16, causal=True, backward=True)
-    monkeypatch.setattr(cases, "suites", lambda file=None: {} if file else {"backward": [case]})
+    monkeypatch.setattr(selection, "suites", lambda file=None: {} if file else {"backward": [case]})
     peers = [f"--peer=planted_peers:{name}" for name in ("honest", "ignores_the_mask", "loses_half_of_dk")]
     assert harken_command("bench", "--device=cpu", "--suite=backward", *peers, "--csv=out.csv").status == 1
     assert [row["status"] for row in read_rows().values()] == ["ok", "ok", "ok", "wrong", "wrong"]

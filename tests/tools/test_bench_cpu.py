@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harken.bench import cases, cpu_sdpa, implementations, timing
+from harken.bench import cases, cpu_sdpa, implementations, selection, timing
 from harken.bench.backward import GradientSample
 from harken.bench.cases import Case
 from harken.bench.inputs import Inputs, Sample
@@ -67,7 +67,7 @@ def test_the_fastest_way_wins_despite_a_slow_start(monkeypatch):
 
 
 def test_cpu_suites_come_in_every_type_and_decode_caches_are_large():
-    selected = cases.select(["cpu-decode"], [], False)
+    selected = selection.select(["cpu-decode"], [], False)
     assert list(selected) == ["cpu-decode-float32", "cpu-decode-bfloat16", "cpu-decode-float16"]
     for wide, narrow, _ in zip(*selected.values(), strict=True):
         assert wide.bytes == 2 * narrow.bytes > 200 << 20

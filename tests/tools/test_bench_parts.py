@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harken.bench import cases, export, implementations, records, timing
+from harken.bench import export, implementations, records, selection, timing
 from harken.bench.cases import Case
 from harken.bench.inputs import Inputs, Sample, WrongOutputError
 from harken.bench.measure import judge, measure
@@ -20,7 +20,7 @@ H100 = timing.Peak(790e12, 3e12)
 
 def test_operations_and_bytes_match_the_records():
     recorded = records.load()
-    workloads = [case for suite in cases.suites().values() for case in suite]
+    workloads = [case for suite in selection.suites().values() for case in suite]
     assert [case.name for case in workloads] == list(recorded)
     for case in workloads:
         assert case.operations / 1e9 == pytest.approx(float(recorded[case.name]["gflop"]), abs=0.006)
@@ -32,7 +32,7 @@ def test_keys_left_of_every_window_count_as_no_bytes():
 
 
 def test_the_default_is_every_forward_suite():
-    assert list(cases.select([], [], False)) == ["sweep", "dense", "varlen", "paged-prefill", "decode", "mixed"]
+    assert list(selection.select([], [], False)) == ["sweep", "dense", "varlen", "paged-prefill", "decode", "mixed"]
 
 
 @pytest.mark.parametrize("case", [RAGGED, replace(RAGGED, layout="paged", page_size=16)])
@@ -82,7 +82,7 @@ def test_rounds_are_interleaved_and_the_median_of_their_medians_is_taken(monkeyp
     ],
 )
 def test_the_margin_admits_the_best_kernels_and_no_more(suite, microseconds, status):
-    assert judge(cases.suites()[suite][-1], "peer", Latency(microseconds / 1e6), H100).status is status
+    assert judge(selection.suites()[suite][-1], "peer", Latency(microseconds / 1e6), H100).status is status
 
 
 def test_a_failure_of_harken_fails_the_run_and_a_peers_does_not():
@@ -108,7 +108,7 @@ def rerun(suite, **slowdowns):
     columns, recorded = {"harken": "fa3_us", "cudnn": "cudnn_us", "sdpa": "aten_us"}, records.load()
     return [
         Result(case, name, Status.OK, Latency(slowdown * float(recorded[case.name][columns[name]]) / 1e6, 0.0))
-        for case in cases.suites()[suite]
+        for case in selection.suites()[suite]
         for name, slowdown in ({"harken": 1.0} | slowdowns).items()
     ]
 

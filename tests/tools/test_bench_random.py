@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harken.bench import cases, implementations, random_suite
+from harken.bench import cases, implementations, random_suite, selection
 from harken.bench.inputs import Inputs, Sample, WrongOutputError
 
 SMALL = cases.Case("small", "random-modifiers", [3, 1, 70], [40, 17, 90], 6, 2, 16, "paged", 4, True, sharpness=3.0)
 
 
 def test_the_suite_repeats_and_covers_its_ranges():
-    suite = cases.select(["random"], [], False)["random"]
+    suite = selection.select(["random"], [], False)["random"]
     assert suite == random_suite.suites()["random"] != random_suite.suites(seed=1)["random"]
     assert len({case.name for case in suite}) == 48
     assert {case.heads_q // case.heads_kv for case in suite} == set(range(1, 17))
