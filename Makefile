@@ -47,8 +47,9 @@ test: develop
 test-install: develop wheel
 	$(BIN)/pytest tests/install
 
+# -g1 gives reports their line numbers. Tracking every variable through the instrumented kernels, as -g does, is slow.
 test-sanitizers: $(VENV)/build-tools
-	$(call host_tests,$(BUILD)-sanitizers,$(EMULATOR) -DCMAKE_BUILD_TYPE=Debug \
+	$(call host_tests,$(BUILD)-sanitizers,$(EMULATOR) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 \
 		-DCMAKE_C_FLAGS='$(SANITIZERS)' -DCMAKE_CXX_FLAGS='$(SANITIZERS)')
 
 test-aarch64: $(VENV)/build-tools
