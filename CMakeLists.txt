@@ -43,6 +43,7 @@ add_library(harken_core STATIC
   src/core/interrupt.cpp
   src/core/message.cpp
   src/core/overlap.cpp
+  src/core/plan.cpp
   src/core/registry.cpp
   src/core/validate.cpp
   src/core/validate_rows.cpp

@@ -1,4 +1,4 @@
-// What a call on a KV cache does before it attends: it stores new keys and values, and turns keys and queries.
+// What a call on a KV cache does before it attends: it stores new keys and values, and applies RoPE.
 #pragma once
 
 #include <cstdint>
@@ -28,11 +28,11 @@ struct PairMember {
 
 struct Rotary {
   RotaryTable cos, sin;
-  int32_t pairs = 0;  // The first 2 * pairs columns turn. Zero means no rotation.
+  int32_t pairs = 0;  // The first 2 * pairs columns rotate. Zero means no rotation.
   bool interleaved = false;
-  bool queries_advance = false;  // Query i turns by the cache's length plus i, rather than by the length alone.
+  bool queries_advance = false;  // Query i rotates by the cache's length plus i, rather than by the length alone.
 
-  // For a column that turns.
+  // For a column that rotates.
   HARKEN_HOST_DEVICE PairMember member(int32_t column) const {
     if (interleaved) return {column / 2, column ^ 1, column % 2 == 1};
     return column < pairs ? PairMember{column, column + pairs, false}
@@ -43,7 +43,7 @@ struct Rotary {
 // Goes with a Problem whose `cache` is given, and whose k and v are the cache.
 struct Append {
   Rows k, v;  // A page of problem.cache.appended rows for each sequence.
-  Rows q;     // The caller's queries, to be turned into problem.q, which is workspace. No pages without a rotation.
+  Rows q;     // The caller's queries, to be rotated into problem.q, which is workspace. No pages without RoPE.
   Rotary rotary;
 
   bool empty() const { return k.empty() && q.empty(); }

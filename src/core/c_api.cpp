@@ -7,10 +7,10 @@
 #include <optional>
 #include <string>
 
-#include "core/check_overlap.hpp"
+#include "core/c_structs.hpp"
 #include "core/dispatch.hpp"
 #include "core/message.hpp"
-#include "core/validate.hpp"
+#include "core/plan.hpp"
 #include "harken/harken.h"
 
 namespace harken {
@@ -65,23 +65,43 @@ Struct current_layout(const Struct* given, const char* name, const char* type) {
   return result;
 }
 
-// The structs of one call. `args_type` names the first one's type.
-template <typename Args>
-struct Call {
-  Call(const Args* args, const char* args_type, const harken_options* options, const harken_context* context)
-      : args(current_layout(required(args, "args"), "args", args_type)),
-        options(current_layout(options, "options", "harken_options")),
-        context(current_layout(context, "context", "harken_context")) {}
-
-  template <typename Subject, typename... OptionalPass>
-  const Provider& provider_for(const Subject& subject, OptionalPass... pass) const {
-    return choose_provider(all_providers(), subject, context.provider, pass...);
-  }
-
-  Args args;
-  harken_options options;
-  harken_context context;
+struct Entry {
+  op::Set operation;
+  const char* args_type;
 };
+
+Entry entry_of(const harken_forward_args* /*args*/) { return {op::kForward, "harken_forward_args"}; }
+Entry entry_of(const harken_backward_args* /*args*/) { return {op::kBackward, "harken_backward_args"}; }
+Entry entry_of(const harken_kvcache_args* /*args*/) { return {op::kCache, "harken_kvcache_args"}; }
+Entry entry_of(const harken_scatter_args* /*args*/) { return {op::kScatter, "harken_scatter_args"}; }
+Entry entry_of(const harken_merge_args* /*args*/) { return {op::kMerge, "harken_merge_args"}; }
+
+// Calls `use` with the call and its context.
+template <typename Args, typename Use>
+harken_status with_call(const Args* args, const harken_options* options, const harken_context* context, Use use) {
+  return guarded([&] {
+    const Entry entry = entry_of(args);
+    const Args own_args = current_layout(required(args, "args"), "args", entry.args_type);
+    const harken_options own_options = current_layout(options, "options", "harken_options");
+    const harken_context own_context = current_layout(context, "context", "harken_context");
+    use(call_of(entry.operation, own_args, own_options, own_context), own_context);
+  });
+}
+
+void run(const Call& call, const harken_context& context) { Plan(all_providers(), call).run(context); }
+
+auto tell_workspace(size_t* bytes) {
+  return [=](const Call& call, const harken_context& /*context*/) {
+    *required(bytes, "bytes") = Plan(all_providers(), call, /*is_placed=*/false).workspace_bytes();
+  };
+}
+
+// The results of a backward pass or a merge need not exist yet.
+auto tell_provider(const char** provider) {
+  return [=](const Call& call, const harken_context& /*context*/) {
+    *required(provider, "provider") = Plan(all_providers(), call, call.is(op::kForward | op::kCache)).provider().name();
+  };
+}
 
 std::string cpu_name() {
   std::ifstream info("/proc/cpuinfo");
@@ -112,108 +132,60 @@ using namespace harken;
 
 harken_status harken_forward(const harken_forward_args* args, const harken_options* options,
                              const harken_context* context) {
-  return guarded([&] {
-    const Call call(args, "harken_forward_args", options, context);
-    run_forward(all_providers(), call.args, call.options, call.context);
-  });
+  return with_call(args, options, context, run);
 }
 
 harken_status harken_forward_workspace(const harken_forward_args* args, const harken_options* options,
                                        const harken_context* context, size_t* bytes) {
-  return guarded([&] {
-    const Call call(args, "harken_forward_args", options, context);
-    const Problem problem = validate(call.args, call.options);
-    const Pass pass = forward_pass(problem, validate_dropout(call.args, call.options, problem));
-    *required(bytes, "bytes") = needed_workspace(call.provider_for(problem, pass), problem);
-  });
+  return with_call(args, options, context, tell_workspace(bytes));
 }
 
 harken_status harken_forward_provider(const harken_forward_args* args, const harken_options* options,
                                       const harken_context* context, const char** provider) {
-  return guarded([&] {
-    const Call call(args, "harken_forward_args", options, context);
-    const Problem problem = validate(call.args, call.options);
-    const Pass pass = forward_pass(problem, validate_dropout(call.args, call.options, problem));
-    check_overlap(call.args, call.options);
-    *required(provider, "provider") = call.provider_for(problem, pass).name();
-  });
+  return with_call(args, options, context, tell_provider(provider));
 }
 
 harken_status harken_backward(const harken_backward_args* args, const harken_options* options,
                               const harken_context* context) {
-  return guarded([&] {
-    const Call call(args, "harken_backward_args", options, context);
-    run_backward(all_providers(), call.args, call.options, call.context);
-  });
+  return with_call(args, options, context, run);
 }
 
 harken_status harken_backward_workspace(const harken_backward_args* args, const harken_options* options,
                                         const harken_context* context, size_t* bytes) {
-  return guarded([&] {
-    const Call call(args, "harken_backward_args", options, context);
-    const BackwardProblem backward = validate(call.args, call.options);
-    const Trainer* trainer = call.provider_for(backward.problem, Pass::kBackward).trainer();
-    *required(bytes, "bytes") =
-        trainer->backward_workspace_bytes(backward.problem, backward.dropout, backward.gradients);
-  });
+  return with_call(args, options, context, tell_workspace(bytes));
 }
 
 harken_status harken_backward_provider(const harken_backward_args* args, const harken_options* options,
                                        const harken_context* context, const char** provider) {
-  return guarded([&] {
-    const Call call(args, "harken_backward_args", options, context);
-    *required(provider, "provider") =
-        call.provider_for(validate(call.args, call.options).problem, Pass::kBackward).name();
-  });
+  return with_call(args, options, context, tell_provider(provider));
 }
 
 harken_status harken_kvcache(const harken_kvcache_args* args, const harken_options* options,
                              const harken_context* context) {
-  return guarded([&] {
-    const Call call(args, "harken_kvcache_args", options, context);
-    run_kvcache(all_providers(), call.args, call.options, call.context);
-  });
+  return with_call(args, options, context, run);
 }
 
 harken_status harken_kvcache_workspace(const harken_kvcache_args* args, const harken_options* options,
                                        const harken_context* context, size_t* bytes) {
-  return guarded([&] {
-    const Call call(args, "harken_kvcache_args", options, context);
-    const CachedProblem cached = validate(call.args, call.options);
-    *required(bytes, "bytes") = needed_workspace(call.provider_for(cached.problem), cached);
-  });
+  return with_call(args, options, context, tell_workspace(bytes));
 }
 
 harken_status harken_kvcache_provider(const harken_kvcache_args* args, const harken_options* options,
                                       const harken_context* context, const char** provider) {
-  return guarded([&] {
-    const Call call(args, "harken_kvcache_args", options, context);
-    const Problem problem = validate(call.args, call.options).problem;
-    check_overlap(call.args, call.options);
-    *required(provider, "provider") = call.provider_for(problem).name();
-  });
+  return with_call(args, options, context, tell_provider(provider));
 }
 
 harken_status harken_scatter(const harken_scatter_args* args, const harken_context* context) {
-  return guarded([&] {
-    const Call call(args, "harken_scatter_args", nullptr, context);
-    run_scatter(all_providers(), call.args, call.context);
-  });
+  return with_call(args, nullptr, context, run);
 }
 
 harken_status harken_merge(const harken_merge_args* args, const harken_context* context) {
-  return guarded([&] {
-    const Call call(args, "harken_merge_args", nullptr, context);
-    run_merge(all_providers(), call.args, call.context);
-  });
+  return with_call(args, nullptr, context, run);
 }
 
 harken_status harken_merge_provider(const harken_merge_args* args, const harken_context* context,
                                     const char** provider) {
-  return guarded([&] {
-    const Call call(args, "harken_merge_args", nullptr, context);
-    *required(provider, "provider") = call.provider_for(validate(call.args).device).name();
-  });
+  return with_call(args, nullptr, context, tell_provider(provider));
 }
 
 const char* harken_last_error() { return last_error; }

@@ -1,9 +1,12 @@
 #include "core/check_values.hpp"
 
 #include <cstddef>
+#include <list>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "core/overlap.hpp"
 #include "core/sequence.hpp"
 
 namespace harken {
@@ -27,26 +30,26 @@ void require_ordered(const Argument& argument, const Indices& starts, int64_t in
   fail_entry(argument, starts, index + 1, "at most ", rows.size(0), ", the number of rows of ", rows.name());
 }
 
-[[noreturn]] void fail_cached_sequence(const Problem& problem, const ForwardArguments& call, const Sequence& sequence) {
+[[noreturn]] void fail_cached_sequence(const Problem& problem, const Call& call, const Sequence& sequence) {
   const Cache& cache = problem.cache;
   if (sequence.fault == Fault::kCacheSeqlens) {
     fail_entry(call.cache_seqlens, cache.lengths, sequence.index, cache_length_limit(problem, call));
   }
   if (sequence.fault == Fault::kCacheBatchIdx) {
-    fail_entry(call.cache_batch_idx, cache.rows, sequence.index, "one of ", call.k.name(), "'s ", problem.k.pages,
+    fail_entry(call.cache_batch_idx, cache.rows, sequence.index, "one of ", call.keys().name(), "'s ", problem.k.pages,
                " rows, counted from 0");
   }
   fail_entry(call.cache_leftpad, cache.left_pads, sequence.index, "0 to ",
              cache.lengths.given ? cache.lengths.at(sequence.index) : cache.length, ", the length of its cache");
 }
 
-[[noreturn]] void fail_sequence(const Problem& problem, const ForwardArguments& call, const Sequence& sequence) {
+[[noreturn]] void fail_sequence(const Problem& problem, const Call& call, const Sequence& sequence) {
   if (problem.cache.given) fail_cached_sequence(problem, call, sequence);
   const int64_t index = sequence.index;
   if (sequence.fault == Fault::kCuSeqlensQ) fail_past_rows(call.cu_seqlens_q, problem.cu_seqlens_q, index, call.q);
   const Indices& starts = problem.cu_seqlens_k;
   if (!problem.paged()) {
-    if (sequence.fault == Fault::kCuSeqlensK) fail_past_rows(call.cu_seqlens_k, starts, index, call.k);
+    if (sequence.fault == Fault::kCuSeqlensK) fail_past_rows(call.cu_seqlens_k, starts, index, call.keys());
     fail_entry(call.seqused_k, problem.seqused_k, index, "0 to ", starts.at(index + 1) - starts.at(index),
                ", the sequence's length in ", call.cu_seqlens_k.name());
   }
@@ -69,7 +72,7 @@ Range columns_touched(const Problem& problem, const Sequence& sequence) {
 }
 
 // Padding requests store nothing, so they may name any row.
-void require_own_rows(const Problem& problem, const ForwardArguments& call) {
+void require_own_rows(const Problem& problem, const Call& call) {
   std::unordered_map<int32_t, int32_t> writers;
   for (int32_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
@@ -82,37 +85,19 @@ void require_own_rows(const Problem& problem, const ForwardArguments& call) {
 }
 
 // One pool may hold both caches, but the two tables must then give a new key and its value different pages.
-void require_own_pages(const Problem& problem, const ForwardArguments& call, const Sequence& sequence) {
+void require_own_pages(const Problem& problem, const Call& call, const Sequence& sequence) {
   if (sequence.k_len == 0) return;
   const int32_t first = (sequence.k_len - problem.cache.appended) / problem.k.rows;
   for (int32_t column = first; column < divide_up(sequence.k_len, problem.k.rows); ++column) {
     const int64_t page = problem.v_table.at(sequence.index, column);
     if (page != problem.k_table.at(sequence.index, column)) continue;
     fail_invalid(call.v_block_table.name(), '[', sequence.index, ", ", column, "] is ", page,
-                 "; expected another page than ", call.block_table.name(), "'s, as ", call.k.name(), " and ",
-                 call.v.name(), " are one pool");
+                 "; expected another page than ", call.block_table.name(), "'s, as ", call.keys().name(), " and ",
+                 call.values().name(), " are one pool");
   }
 }
 
-// A host copy of the memory between a tensor's first and last elements, which `indices` is turned to.
-std::vector<std::byte> move_to_host(Indices& indices, const Argument& tensor, const Platform& platform, void* stream) {
-  if (!indices.given || tensor.empty()) return {};
-  int64_t before = 0;
-  int64_t after = tensor.element_bytes();
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    const int64_t reach = (tensor.size(axis) - 1) * tensor.stride(axis) * tensor.element_bytes();
-    (reach < 0 ? before : after) += std::abs(reach);
-  }
-  std::vector<std::byte> copy(before + after);
-  platform.copy_to_host(tensor.device().index, stream, copy.data(), static_cast<std::byte*>(tensor.data()) - before,
-                        copy.size());
-  indices.data = copy.data() + before;
-  return copy;
-}
-
-}  // namespace
-
-void check_values(const Problem& problem, const ForwardArguments& call) {
+void check_sequences(const Problem& problem, const Call& call) {
   if (!problem.ragged()) return;
   const auto check_pages = [&](const Sequence& sequence, const Indices& table, const Argument& table_argument,
                                const Rows& pool, const Argument& pool_argument) {
@@ -124,8 +109,8 @@ void check_values(const Problem& problem, const ForwardArguments& call) {
     }
   };
   const bool appends_to_one_pool = problem.cache.appended > 0 && call.v_block_table.given() &&
-                                   call.k.data() == call.v.data() &&
-                                   (call.new_k.data() != call.new_v.data() || call.rotary_cos.given());
+                                   call.keys().data() == call.values().data() &&
+                                   (call.k.data() != call.v.data() || call.rotary_cos.given());
   for (int32_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
     if (sequence.fault != Fault::kNone) fail_sequence(problem, call, sequence);
@@ -133,15 +118,16 @@ void check_values(const Problem& problem, const ForwardArguments& call) {
       call.s_dmask.fail_shape("room for the ", sequence.q_len, " queries and ", sequence.k_len, " keys of sequence ",
                               index, ", which max_seqlen_q and max_seqlen_k must cover");
     }
-    if (problem.paged()) check_pages(sequence, problem.k_table, call.block_table, problem.k, call.k);
-    if (call.v_block_table.given()) check_pages(sequence, problem.v_table, call.v_block_table, problem.v, call.v);
+    if (problem.paged()) check_pages(sequence, problem.k_table, call.block_table, problem.k, call.keys());
+    if (call.v_block_table.given())
+      check_pages(sequence, problem.v_table, call.v_block_table, problem.v, call.values());
     if (appends_to_one_pool) require_own_pages(problem, call, sequence);
   }
   if (problem.cache.appended > 0 && problem.cache.rows.given) require_own_rows(problem, call);
 }
 
-void check_values(const Scatter& scatter, const harken_scatter_args& args) {
-  const Argument slots(args.slot_mapping, "slot_mapping"), cache(args.key_cache, "key_cache");
+void check_slots(const Scatter& scatter, const Call& call) {
+  const Argument &slots = call.slot_mapping, &cache = call.key_cache;
   for (int32_t row = 0; row < scatter.k.rows; ++row) {
     if (scatter.slots.at(row) < 0 || scatter.slot_of(row).page != kBadPage) continue;
     fail_entry(slots, scatter.slots, row, "one of ", cache.name(), "'s ", cache.size(0) * cache.size(1),
@@ -149,35 +135,38 @@ void check_values(const Scatter& scatter, const harken_scatter_args& args) {
   }
 }
 
-void check_device_values(Problem problem, const ForwardArguments& call, const Platform& platform, void* stream) {
-  if (!call.v_block_table.given()) problem.v_table = {};
-  const std::vector<std::byte> copies[] = {
-      move_to_host(problem.cu_seqlens_q, call.cu_seqlens_q, platform, stream),
-      move_to_host(problem.cu_seqlens_k, call.cu_seqlens_k, platform, stream),
-      move_to_host(problem.seqused_k, call.seqused_k, platform, stream),
-      move_to_host(problem.k_table, call.block_table, platform, stream),
-      move_to_host(problem.v_table, call.v_block_table, platform, stream),
-      move_to_host(problem.cache.lengths, call.cache_seqlens, platform, stream),
-      move_to_host(problem.cache.rows, call.cache_batch_idx, platform, stream),
-      move_to_host(problem.cache.left_pads, call.cache_leftpad, platform, stream),
-  };
-  check_values(problem, call);
+}  // namespace
+
+void check_values(const Call& call, const Work& work) {
+  call.is(op::kScatter) ? check_slots(work.scatter, call) : check_sequences(work.problem, call);
 }
 
-void check_device_values(Scatter scatter, const harken_scatter_args& args, const Platform& platform, void* stream) {
-  const std::vector<std::byte> copy =
-      move_to_host(scatter.slots, {args.slot_mapping, "slot_mapping"}, platform, stream);
-  check_values(scatter, args);
+// The same call, with each tensor of integers replaced by a copy of all the bytes that it spans.
+void check_device_values(const Call& call, const Platform& platform, void* stream) {
+  Call on_host = call;
+  std::list<std::pair<harken_tensor, std::vector<std::byte>>> copies;
+  for_each_tensor(on_host, [&](const Field& field, Argument& tensor) {
+    if ((field.kind != FieldKind::kIntegers && field.kind != FieldKind::kLengths) || tensor.empty()) return;
+    const ByteSpan span(tensor);
+    const auto before = static_cast<ptrdiff_t>(reinterpret_cast<uintptr_t>(tensor.data()) - span.begin);
+    auto& [copy, bytes] = copies.emplace_back(tensor.tensor(), static_cast<size_t>(span.end - span.begin));
+    platform.copy_to_host(copy.device_index, stream, bytes.data(), static_cast<std::byte*>(copy.data) - before,
+                          bytes.size());
+    copy.data = bytes.data() + before;
+    tensor = {copy, tensor.name()};
+  });
+  check_values(on_host, validate(on_host));
 }
 
-std::string cache_length_limit(const Problem& problem, const ForwardArguments& call) {
+std::string cache_length_limit(const Problem& problem, const Call& call) {
   const Cache& cache = problem.cache;
   const std::string limit = "at most " + std::to_string(cache.most_cached) + ", as ";
   if (static_cast<uint32_t>(cache.most_cached + cache.appended) < problem.capacity()) {
     return limit + call.rotary_cos.name() + " has " + std::to_string(call.rotary_cos.size(0)) + " positions";
   }
-  return limit + (problem.paged() ? call.block_table : call.k).name() + " holds " + std::to_string(problem.capacity()) +
-         " keys for each sequence and the call adds " + std::to_string(cache.appended);
+  return limit + (problem.paged() ? call.block_table : call.keys()).name() + " holds " +
+         std::to_string(problem.capacity()) + " keys for each sequence and the call adds " +
+         std::to_string(cache.appended);
 }
 
 }  // namespace harken

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "core/fields.hpp"
 #include "core/training.hpp"
 
 namespace harken {
@@ -14,14 +15,15 @@ struct BorrowedKernel {
   int rank;
   int32_t device_type;
   int oldest_capability;
+  Features features;  // As Provider::features. It may not have kBackward or kCache.
   const char* (*unavailable)();
   const char* (*refuses)(const Problem& problem);
   const char* (*forward)(const Problem& problem, const Dropout& dropout, void* stream);
-  const char* (*refuses_dropout)(const Problem& problem) = nullptr;  // Null if it has no dropout.
 };
 
-// Tells apart builds of one version whose structures differ.
-inline constexpr size_t kPluginLayoutBytes = sizeof(Problem) + sizeof(Dropout) + sizeof(BorrowedKernel);
+// Tells apart builds of one version whose structures or features differ.
+inline constexpr size_t kPluginLayoutBytes =
+    sizeof(Problem) + sizeof(Dropout) + sizeof(BorrowedKernel) + static_cast<size_t>(Feature::kCount);
 
 // A plug-in exports one of these as `harken_plugin`. The first two fields never move.
 struct Plugin {

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "core/host_device.hpp"
+#include "core/dtype.hpp"
+#include "core/features.hpp"
 #include "core/mask.hpp"
 #include "harken/harken.h"
 
@@ -11,8 +12,6 @@ namespace harken {
 
 inline constexpr int kMaxHeadDim = 256;
 inline constexpr int kWideBytes = 16;  // The most that a GPU's thread moves at once.
-
-HARKEN_HOST_DEVICE constexpr int float_bytes(harken_dtype dtype) { return dtype == HARKEN_FLOAT32 ? 4 : 2; }
 
 struct Device {
   int32_t type = HARKEN_CPU;
@@ -48,7 +47,7 @@ struct Rows {
     const auto step = [](int32_t extent, int64_t stride) { return extent > 1 ? stride : 0; };
     const int64_t steps = columns | step(pages, page_stride) | step(rows, row_stride) | step(heads, head_stride);
     return reinterpret_cast<uintptr_t>(data) % kWideBytes == 0 && column_stride == 1 &&
-           steps % (kWideBytes / float_bytes(dtype)) == 0;
+           steps % (kWideBytes / dtype_bytes(dtype)) == 0;
   }
 };
 
@@ -59,6 +58,8 @@ struct Indices {
   int64_t column_stride = 0;
   bool given = false;  // An empty table may have no data.
   bool wide = false;
+
+  bool operator==(const Indices&) const = default;
 
   // Reading an entry is apart from using it, so that a kernel can have several reads under way.
   struct Entry {
@@ -129,6 +130,8 @@ struct Problem {
 
   // Null, or contiguous and of out's shape: see remainder.hpp. It may hold anything where lse is -inf.
   uint8_t* out_remainder = nullptr;
+
+  Features features;  // Those that it needs.
 
   HARKEN_HOST_DEVICE bool packed() const { return cu_seqlens_q.given; }
   // Whether sequences can differ in length, which only the device may know.

@@ -7,6 +7,8 @@
 #include <string>
 
 #include "core/append.hpp"
+#include "core/error.hpp"
+#include "core/fields.hpp"
 #include "core/interrupt.hpp"
 #include "core/merge.hpp"
 #include "core/problem.hpp"
@@ -17,14 +19,13 @@ namespace harken {
 // Why not, or nothing if the answer is yes.
 using Refusal = std::optional<std::string>;
 
-inline constexpr const char* kNoBackward = "it has no backward pass, so it gives no gradient";
-
 // The caller's stream and scratch memory, as harken_context describes them.
 struct Resources {
   void* stream = nullptr;
   void* control = nullptr;
   void* workspace = nullptr;
   Interrupt* interrupt = &no_interrupt;
+  std::optional<uint64_t> capture_id = std::nullopt;  // Platform's answer for the stream, if it has been asked already.
 };
 
 // A vendor's runtime. Failures are thrown as Failure.
@@ -44,27 +45,6 @@ class Platform {
   virtual void give_back(int32_t device, void* stream, void* memory) const noexcept = 0;
 };
 
-enum class Pass : uint8_t { kForward, kForwardWithDropout, kBackward };
-
-// The operations of a provider that can train.
-class Trainer {
- public:
-  virtual ~Trainer() = default;
-
-  // What it refuses of the problems that its provider accepts.
-  virtual Refusal refuses_pass(const Problem& /*problem*/, Pass /*pass*/) const { return std::nullopt; }
-  // As Provider::forward, with the same workspace. It is also called if only s_dmask has elements.
-  virtual void forward_with_dropout(const Problem& problem, const Dropout& dropout,
-                                    const Resources& resources) const = 0;
-  virtual size_t backward_workspace_bytes(const Problem& /*problem*/, const Dropout& /*dropout*/,
-                                          const Gradients& /*gradients*/) const {
-    return 0;
-  }
-  // Writes every element of the gradients, even if there are no queries or no keys.
-  virtual void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
-                        const Resources& resources) const = 0;
-};
-
 class Provider {
  public:
   virtual ~Provider() = default;
@@ -75,8 +55,6 @@ class Provider {
   virtual int32_t device_type() const = 0;
   // Null on the CPU, and for a borrowed provider in a build without its vendor.
   virtual const Platform* platform() const { return nullptr; }
-  // Null if it has neither dropout nor a backward pass.
-  virtual const Trainer* trainer() const { return nullptr; }
   // A borrowed provider promises no invariance, so automatic choice takes it only where that is waived.
   virtual bool is_borrowed() const { return false; }
   // Whether automatic choice should warn of taking it.
@@ -85,20 +63,42 @@ class Provider {
   virtual std::string device_details() const { return {}; }
 
   virtual Refusal unavailable() const { return std::nullopt; }
-  // Asked only about problems on its device type.
-  virtual Refusal refuses(const Problem& problem) const = 0;
+  // Each one listed by name, so that a new option is refused until the provider has it.
+  virtual Features features() const = 0;
+  // For limits of size, layout, device and combinations. Asked only about problems on its device type that need no
+  // other features than its own.
+  virtual Refusal refuses(const Problem& /*problem*/) const { return std::nullopt; }
+
   virtual size_t workspace_bytes(const Problem& /*problem*/) const { return 0; }
-  // Called only if `out` has elements. On the CPU the core has checked the lengths and tables.
-  virtual void forward(const Problem& problem, const Resources& resources) const = 0;
+  // Called only if `out` or s_dmask has elements. On the CPU the core has checked the lengths and tables.
+  virtual void forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const = 0;
 
-  // The three below are called only if there is something to write, and take every float type.
+  // These two come with Feature::kBackward.
 
-  // Comes before forward. Stores the new keys, turned, and values in the problem's k and v, and writes the turned
+  virtual size_t backward_workspace_bytes(const Problem& /*problem*/, const Dropout& /*dropout*/,
+                                          const Gradients& /*gradients*/) const {
+    return 0;
+  }
+  // Writes every element of the gradients, even if there are no queries or no keys.
+  virtual void backward(const Problem& /*problem*/, const Dropout& /*dropout*/, const Gradients& /*gradients*/,
+                        const Resources& /*resources*/) const {
+    fail_missing();
+  }
+
+  // These three come with Feature::kCache. They are called only if there is something to write, and take every float
+  // type.
+
+  // Comes before forward. Stores the new keys, after RoPE, and values in the problem's k and v, and writes the rotated
   // queries to its q. A sequence without a first_new_position stores nothing, and its queries are copied as they are.
-  virtual void append(const Problem& problem, const Append& append, void* stream) const = 0;
+  virtual void append(const Problem& /*problem*/, const Append& /*append*/, void* /*stream*/) const { fail_missing(); }
   // On the CPU the core has checked that no slot is past the pool.
-  virtual void scatter(const Scatter& scatter, void* stream) const = 0;
-  virtual void merge(const Merge& merge, void* stream) const = 0;
+  virtual void scatter(const Scatter& /*scatter*/, void* /*stream*/) const { fail_missing(); }
+  virtual void merge(const Merge& /*merge*/, void* /*stream*/) const { fail_missing(); }
+
+ private:
+  [[noreturn]] void fail_missing() const {
+    throw Failure(HARKEN_RUNTIME_ERROR, std::string(name()) + " declares a feature whose operation it lacks");
+  }
 };
 
 }  // namespace harken

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/borrowed.hpp"
+#include "core/message.hpp"
 
 namespace harken {
 namespace {

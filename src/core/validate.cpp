@@ -14,7 +14,7 @@ void require_with(const Argument& argument, const Argument& needed) {
 }
 
 // Dense, packed and paged calls are told apart by which arguments are there.
-void check_form(const ForwardArguments& call) {
+void check_form(const Call& call) {
   require_with(call.cu_seqlens_k, call.cu_seqlens_q);
   require_with(call.seqused_k, call.cu_seqlens_q);
   require_with(call.block_table, call.cu_seqlens_q);
@@ -26,15 +26,15 @@ void check_form(const ForwardArguments& call) {
   }
 }
 
-void check_cache_form(const ForwardArguments& call, bool has_one_length) {
-  require_with(call.new_k, call.new_v);
-  require_with(call.new_v, call.new_k);
+void check_cache_form(const Call& call) {
+  require_with(call.k, call.v);
+  require_with(call.v, call.k);
   require_with(call.rotary_cos, call.rotary_sin);
   require_with(call.rotary_sin, call.rotary_cos);
-  require_with(call.rotary_cos, call.new_k);
+  require_with(call.rotary_cos, call.k);
   require_with(call.v_block_table, call.block_table);
-  if (!has_one_length) require_with(call.new_k, call.cache_seqlens);
-  if (has_one_length && call.cache_seqlens.given()) {
+  if (!call.cache_seqlen) require_with(call.k, call.cache_seqlens);
+  if (call.cache_seqlen && call.cache_seqlens.given()) {
     fail_invalid(call.cache_seqlens.name(), " and cache_seqlen are both given; expected at most one");
   }
   for (const Argument* argument : {&call.cache_batch_idx, &call.cache_leftpad}) {
@@ -44,8 +44,8 @@ void check_cache_form(const ForwardArguments& call, bool has_one_length) {
   }
 }
 
-void read_inputs(const ForwardArguments& call, Problem& problem) {
-  const Argument &q = call.q, &k = call.k, &v = call.v;
+void read_inputs(const Call& call, Problem& problem) {
+  const Argument &q = call.q, &k = call.keys(), &v = call.values();
   const bool dense = !call.cu_seqlens_q.given();
   const bool paged = call.block_table.given();
   problem.q = dense ? read_input(q, q, 4, "[batch, seqlen_q, heads, head_size]")
@@ -60,7 +60,7 @@ void read_inputs(const ForwardArguments& call, Problem& problem) {
   problem.dtype = q.dtype();
 
   const bool too_few = problem.k.pages < problem.q.pages && !call.cache_batch_idx.given();
-  if (dense && !paged && (call.cached ? too_few : problem.k.pages != problem.q.pages)) {
+  if (dense && !paged && (call.is(op::kCache) ? too_few : problem.k.pages != problem.q.pages)) {
     fail_invalid(k.name(), " has batch size ", problem.k.pages, " but ", q.name(), " has batch size ", problem.q.pages);
   }
   if (problem.k.columns != problem.q.columns) {
@@ -78,18 +78,15 @@ void read_inputs(const ForwardArguments& call, Problem& problem) {
   read_like(v, q, key_rank, like_k);
 }
 
-void read_outputs(const ForwardArguments& call, Problem& problem) {
+void read_outputs(const Call& call, Problem& problem) {
   Rows like_q = problem.q;
   like_q.columns = problem.v.columns;
   problem.out = read_like(call.out, call.q, call.q.rank(), like_q);
-  if (call.lse.given() || call.reads_results) problem.lse = read_lse(call.lse, call.q, like_q);
+  if (call.lse.given() || call.is(op::kBackward)) problem.lse = read_lse(call.lse, call.q, like_q);
   if (call.out_remainder.given()) problem.out_remainder = read_remainder(call.out_remainder, call.out);
-  if (call.reads_results) return;
-  call.out.require_writable();
-  if (call.lse.given()) call.lse.require_writable();
 }
 
-void read_sequences(const ForwardArguments& call, Problem& problem) {
+void read_sequences(const Call& call, Problem& problem) {
   const Argument& starts = call.cu_seqlens_q;
   if (!starts.given()) {
     problem.sequences = problem.q.pages;
@@ -100,10 +97,23 @@ void read_sequences(const ForwardArguments& call, Problem& problem) {
   problem.sequences = starts.count(0, /*spare=*/1);
   problem.cu_seqlens_q = indices_of(starts);
   problem.cu_seqlens_k = read_indices(call.cu_seqlens_k, call.q, {starts.size(0)});
-  problem.seqused_k = read_indices(call.seqused_k, call.q, {problem.sequences});
+  problem.max_seqlen_q = static_cast<int32_t>(clamped<int64_t>(call.max_seqlen_q, 0, INT32_MAX));
+  problem.max_seqlen_k = static_cast<int32_t>(clamped<int64_t>(call.max_seqlen_k, 0, INT32_MAX));
 }
 
-void read_tables(const ForwardArguments& call, Problem& problem) {
+// Lengths, flags and numbers go by themselves to the member of Problem that has their name.
+void read_namesakes(const auto& call, auto& problem) {
+#define HARKEN_READ(name, kind, ...)                                     \
+  if constexpr (FieldKind::kind == FieldKind::kLengths) {                \
+    problem.name = read_indices(call.name, call.q, {problem.sequences}); \
+  } else if constexpr (requires { problem.name = call.name; }) {         \
+    problem.name = call.name;                                            \
+  }
+  HARKEN_OPTIONAL_FIELDS(HARKEN_READ)
+#undef HARKEN_READ
+}
+
+void read_tables(const Call& call, Problem& problem) {
   const Argument& table = call.block_table;
   if (!table.given()) return;
   table.require_integers(call.q);
@@ -115,9 +125,10 @@ void read_tables(const ForwardArguments& call, Problem& problem) {
                         : problem.k_table;
 }
 
-void read_head_values(const harken_options& options, const Argument& q, Problem& problem) {
+void read_head_values(const Call& call, Problem& problem) {
+  const Argument& q = call.q;
   const int32_t heads = problem.q.heads;
-  if (const Argument slopes(options.alibi_slopes, "alibi_slopes"); slopes.given()) {
+  if (const Argument& slopes = call.alibi_slopes; slopes.given()) {
     slopes.require_floats(q);
     const bool per_sequence = slopes.has_shape({problem.sequences, heads});
     if (!per_sequence && !slopes.has_shape({heads})) {
@@ -126,7 +137,7 @@ void read_head_values(const harken_options& options, const Argument& q, Problem&
     problem.alibi_slopes = {slopes.data(), per_sequence ? slopes.stride(0) : 0, slopes.stride(slopes.rank() - 1),
                             slopes.dtype()};
   }
-  if (const Argument sinks(options.learnable_sink, "learnable_sink"); sinks.given()) {
+  if (const Argument& sinks = call.learnable_sink; sinks.given()) {
     sinks.require_floats(q);
     sinks.require_shape({heads});
     problem.sinks = {sinks.data(), 0, sinks.stride(0), sinks.dtype()};
@@ -137,22 +148,18 @@ int32_t window_bound(int64_t size) {
   return size < 0 || size > Window::kUnbounded ? Window::kUnbounded : static_cast<int32_t>(size);
 }
 
-void read_scalars(const harken_options& options, Problem& problem) {
-  problem.scale =
-      options.has_softmax_scale != 0 ? options.softmax_scale : static_cast<float>(1 / std::sqrt(problem.q.columns));
+void read_scalars(const Call& call, Problem& problem) {
+  problem.scale = call.softmax_scale ? *call.softmax_scale : static_cast<float>(1 / std::sqrt(problem.q.columns));
   if (!std::isfinite(problem.scale)) fail_invalid("softmax_scale is ", problem.scale, "; expected a finite number");
-  problem.softcap = options.softcap;
-  if (!std::isfinite(problem.softcap) || problem.softcap < 0) {
-    fail_invalid("softcap is ", problem.softcap, "; expected a finite number above 0, or 0 for none");
+  if (!std::isfinite(call.softcap) || call.softcap < 0) {
+    fail_invalid("softcap is ", call.softcap, "; expected a finite number above 0, or 0 for none");
   }
-  if (options.has_window != 0) {
-    problem.window = {window_bound(options.window_size[0]), window_bound(options.window_size[1])};
+  if (call.window_size) problem.window = {window_bound((*call.window_size)[0]), window_bound((*call.window_size)[1])};
+  if (call.causal) problem.window.right = 0;
+  if (call.invariance < HARKEN_INVARIANCE_BATCH || call.invariance > HARKEN_INVARIANCE_NONE) {
+    fail_invalid("invariance is ", call.invariance, "; expected a harken_invariance");
   }
-  if (options.causal != 0) problem.window.right = 0;
-  if (options.invariance < HARKEN_INVARIANCE_BATCH || options.invariance > HARKEN_INVARIANCE_NONE) {
-    fail_invalid("invariance is ", options.invariance, "; expected a harken_invariance");
-  }
-  problem.invariance = static_cast<harken_invariance>(options.invariance);
+  problem.invariance = static_cast<harken_invariance>(call.invariance);
 }
 
 void require_supported_head_size(const Argument& input, const Rows& rows) {
@@ -161,29 +168,16 @@ void require_supported_head_size(const Argument& input, const Rows& rows) {
   }
 }
 
-void read_attention(const ForwardArguments& call, const harken_options& options, Problem& problem) {
-  read_inputs(call, problem);
-  read_outputs(call, problem);
-  read_sequences(call, problem);
-  read_tables(call, problem);
-  read_head_values(options, call.q, problem);
-  read_scalars(options, problem);
-  require_supported_head_size(call.q, problem.q);
-  require_supported_head_size(call.v, problem.v);
-}
-
-void read_new_keys(const ForwardArguments& call, Problem& problem, Append& append) {
-  Rows like = read_input(call.new_k, call.q, 4, "[batch, seqlen_new, heads, head_size]");
-  call.new_k.require_shape({problem.sequences, like.rows, problem.k.heads, problem.k.columns});
+void read_new_keys(const Call& call, Problem& problem, Append& append) {
+  Rows like = read_input(call.k, call.q, 4, "[batch, seqlen_new, heads, head_size]");
+  call.k.require_shape({problem.sequences, like.rows, problem.k.heads, problem.k.columns});
   append.k = like;
   like.columns = problem.v.columns;
-  append.v = read_like(call.new_v, call.q, 4, like);
-  call.k.require_writable();
-  call.v.require_writable();
+  append.v = read_like(call.v, call.q, 4, like);
 
   Cache& cache = problem.cache;
   if (like.rows > cache.most_cached) {
-    fail_invalid(call.new_k.name(), " has ", like.rows, " new keys, but ", call.k.name(), " holds ", cache.most_cached,
+    fail_invalid(call.k.name(), " has ", like.rows, " new keys, but ", call.keys().name(), " holds ", cache.most_cached,
                  " for each sequence");
   }
   cache.appended = like.rows;
@@ -195,12 +189,12 @@ RotaryTable rotary_table_of(const Argument& table) {
 }
 
 // By the caller's options: a Window cannot tell a very wide bound from none.
-bool is_masked(const harken_options& options) {
-  return options.causal != 0 ||
-         (options.has_window != 0 && (options.window_size[0] >= 0 || options.window_size[1] >= 0));
+bool is_masked(const Call& call) {
+  return call.causal || (call.window_size && ((*call.window_size)[0] >= 0 || (*call.window_size)[1] >= 0));
 }
 
-void read_rotary(const ForwardArguments& call, bool interleaved, bool masked, Problem& problem, Append& append) {
+void read_rotary(const Call& call, Problem& problem, Append& append) {
+  const bool masked = is_masked(call);
   const Argument &cos = call.rotary_cos, &sin = call.rotary_sin;
   const Rows q = problem.q;
   cos.require_floats(call.q);
@@ -215,7 +209,7 @@ void read_rotary(const ForwardArguments& call, bool interleaved, bool masked, Pr
   if (cos.size(0) < positions) cos.fail_shape("at least ", positions, " positions");
   Cache& cache = problem.cache;
   cache.most_cached = static_cast<int32_t>(smaller<int64_t>(cache.most_cached, cos.size(0) - positions));
-  append.rotary = {rotary_table_of(cos), rotary_table_of(sin), cos.count(1), interleaved, masked};
+  append.rotary = {rotary_table_of(cos), rotary_table_of(sin), cos.count(1), call.rotary_interleaved, masked};
 
   // Strides of zero let q's shape describe more than any workspace can hold.
   if (static_cast<double>(q.pages) * q.rows * q.heads * q.columns > 0x1p56) {
@@ -229,32 +223,7 @@ void read_rotary(const ForwardArguments& call, bool interleaved, bool masked, Pr
   problem.q.page_stride = q.pages > 0 ? problem.q.row_stride * q.rows : 0;
 }
 
-}  // namespace
-
-Problem validate(const ForwardArguments& call, const harken_options& options, int64_t max_seqlen_q,
-                 int64_t max_seqlen_k) {
-  Problem problem;
-  check_form(call);
-  read_attention(call, options, problem);
-  if (problem.packed()) {
-    problem.max_seqlen_q = static_cast<int32_t>(clamped<int64_t>(max_seqlen_q, 0, INT32_MAX));
-    problem.max_seqlen_k = static_cast<int32_t>(clamped<int64_t>(max_seqlen_k, 0, INT32_MAX));
-  }
-  return problem;
-}
-
-Problem validate(const harken_forward_args& args, const harken_options& options) {
-  return validate(ForwardArguments(args), options, args.max_seqlen_q, args.max_seqlen_k);
-}
-
-CachedProblem validate(const harken_kvcache_args& args, const harken_options& options) {
-  const ForwardArguments call(args);
-  CachedProblem cached;
-  auto& [problem, append] = cached;
-  check_cache_form(call, args.has_cache_seqlen != 0);
-  read_attention(call, options, problem);
-  require_no_dropout(args, options);
-
+void read_cache(const Call& call, Problem& problem, Append& append) {
   const auto capacity = static_cast<int32_t>(problem.capacity());
   problem.cache = {.given = true,
                    .lengths = read_indices(call.cache_seqlens, call.q, {problem.sequences}),
@@ -262,16 +231,79 @@ CachedProblem validate(const harken_kvcache_args& args, const harken_options& op
                    .most_cached = capacity,
                    .rows = read_indices(call.cache_batch_idx, call.q, {problem.sequences}),
                    .left_pads = read_indices(call.cache_leftpad, call.q, {problem.sequences})};
-  if (call.new_k.given()) read_new_keys(call, problem, append);
-  if (call.rotary_cos.given()) read_rotary(call, args.rotary_interleaved != 0, is_masked(options), problem, append);
-  if (args.has_cache_seqlen != 0) {
-    if (args.cache_seqlen > problem.cache.most_cached) {
-      fail_invalid(call.cache_seqlens.name(), " is ", args.cache_seqlen, "; expected ",
-                   cache_length_limit(problem, call));
-    }
-    problem.cache.length = static_cast<int32_t>(larger<int64_t>(args.cache_seqlen, -1));
+  if (call.k.given()) read_new_keys(call, problem, append);
+  if (call.rotary_cos.given()) read_rotary(call, problem, append);
+  if (!call.cache_seqlen) return;
+  if (*call.cache_seqlen > problem.cache.most_cached) {
+    fail_invalid(call.cache_seqlens.name(), " is ", *call.cache_seqlen, "; expected ",
+                 cache_length_limit(problem, call));
   }
-  return cached;
+  problem.cache.length = static_cast<int32_t>(larger<int64_t>(*call.cache_seqlen, -1));
+}
+
+// Those of the fields that are not at their defaults. A field that the operation lacks would be ignored, so it fails.
+Features features_of_fields(const Call& call) {
+  Features features;
+  for_each_field(call, [&](const Field& field, const auto& value) {
+    if (!static_cast<bool>(value)) return;
+    if (!call.is(field.readers | field.writers))
+      fail_invalid(field.name, " is given, but this call has no such argument");
+    features = features | field.needs;
+  });
+  return features;
+}
+
+Feature feature_of(Dtype<HARKEN_FLOAT16> /*dtype*/) { return Feature::kFloat16; }
+Feature feature_of(Dtype<HARKEN_BFLOAT16> /*dtype*/) { return Feature::kBFloat16; }
+Feature feature_of(Dtype<HARKEN_FLOAT32> /*dtype*/) { return Feature::kFloat32; }
+
+// Adds those that no single field stands for, and drops those of a window or a table that changes nothing.
+void settle_features(const Call& call, Problem& problem) {
+  Features& features = problem.features;
+  features.set(with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(problem.dtype,
+                                                                           [](auto type) { return feature_of(type); }));
+  features.set(Feature::kBackward, call.is(op::kBackward) || call.will_train);
+  features.set(Feature::kCache, call.is(op::kCache));
+  features.set(Feature::kTokenInvariance, problem.invariance == HARKEN_INVARIANCE_TOKEN);
+  const auto [left, right] = problem.window;
+  features.set(Feature::kCausal, right == 0);
+  features.set(Feature::kWindow, left != Window::kUnbounded || (right != 0 && right != Window::kUnbounded));
+  if (problem.v_table == problem.k_table) features.set(Feature::kValueTable, false);
+}
+
+void read_attention(const Call& call, Work& work) {
+  Problem& problem = work.problem;
+  call.is(op::kCache) ? check_cache_form(call) : check_form(call);
+  read_inputs(call, problem);
+  read_outputs(call, problem);
+  read_sequences(call, problem);
+  read_namesakes(call, problem);
+  read_tables(call, problem);
+  read_head_values(call, problem);
+  read_scalars(call, problem);
+  require_supported_head_size(call.q, problem.q);
+  require_supported_head_size(call.values(), problem.v);
+  read_dropout(call, problem, work.dropout);
+  if (call.is(op::kCache)) read_cache(call, problem, work.append);
+  if (call.is(op::kBackward)) read_gradients(call, problem, work.gradients);
+  settle_features(call, problem);
+}
+
+}  // namespace
+
+Work validate(const Call& call) {
+  Work work;
+  work.problem.features = features_of_fields(call);
+  if (call.is(op::kAttention)) {
+    read_attention(call, work);
+  } else if (call.is(op::kScatter)) {
+    work.scatter = read_scatter(call);
+    work.problem.device = work.scatter.device;
+  } else {
+    work.merge = read_merge(call);
+    work.problem.device = work.merge.device;
+  }
+  return work;
 }
 
 }  // namespace harken

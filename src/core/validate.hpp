@@ -4,41 +4,29 @@
 #pragma once
 
 #include "core/append.hpp"
-#include "core/argument.hpp"
+#include "core/call.hpp"
 #include "core/merge.hpp"
 #include "core/problem.hpp"
 #include "core/training.hpp"
 
 namespace harken {
 
-Problem validate(const harken_forward_args& args, const harken_options& options);
-
-// What the forward and the backward pass have in common.
-Problem validate(const ForwardArguments& call, const harken_options& options, int64_t max_seqlen_q,
-                 int64_t max_seqlen_k);
-
-// `problem` is what validate() made of the same arguments.
-Dropout validate_dropout(const harken_forward_args& args, const harken_options& options, const Problem& problem);
-
-void require_no_dropout(const harken_kvcache_args& args, const harken_options& options);
-
-struct BackwardProblem {
-  Problem problem;
+// A call as providers take it. The parts that its operation has no use for are empty, but `problem` has the device.
+struct Work {
+  Problem problem;  // With RoPE its q is contiguous, and has no data until there is a workspace.
   Dropout dropout;
   Gradients gradients;
-};
-
-BackwardProblem validate(const harken_backward_args& args, const harken_options& options);
-
-struct CachedProblem {
-  Problem problem;  // With a rotation its q is contiguous, and has no data until there is a workspace.
   Append append;
+  Scatter scatter;
+  Merge merge;
 };
 
-CachedProblem validate(const harken_kvcache_args& args, const harken_options& options);
+Work validate(const Call& call);
 
-Scatter validate(const harken_scatter_args& args);
-
-Merge validate(const harken_merge_args& args);
+// Its steps that have files of their own.
+void read_dropout(const Call& call, const Problem& problem, Dropout& dropout);
+void read_gradients(const Call& call, const Problem& problem, Gradients& gradients);
+Scatter read_scatter(const Call& call);
+Merge read_merge(const Call& call);
 
 }  // namespace harken

@@ -17,9 +17,9 @@ Rows read_slot_rows(const Argument& tensor, const Argument& key, const Argument&
 
 }  // namespace
 
-Scatter validate(const harken_scatter_args& args) {
-  const Argument key(args.key, "key"), value(args.value, "value"), slots(args.slot_mapping, "slot_mapping");
-  const Argument key_cache(args.key_cache, "key_cache"), value_cache(args.value_cache, "value_cache");
+Scatter read_scatter(const Call& call) {
+  const Argument &key = call.key, &value = call.value, &slots = call.slot_mapping;
+  const Argument &key_cache = call.key_cache, &value_cache = call.value_cache;
   key.require_floats(key);
   slots.require_integers(key);
   if (slots.rank() != 1) slots.fail_shape("[tokens]");
@@ -32,30 +32,22 @@ Scatter validate(const harken_scatter_args& args) {
   Rows like_k_cache = k_cache;
   like_k_cache.columns = v.columns;
   const Rows v_cache = read_like(value_cache, key, 4, like_k_cache);
-  key_cache.require_writable();
-  value_cache.require_writable();
   return {key.device(), key.dtype(), k, v, k_cache, v_cache, indices_of(slots)};
 }
 
-Merge validate(const harken_merge_args& args) {
-  const Argument out_a(args.out_a, "out_a"), out(args.out, "out"), lse(args.lse, "lse");
+Merge read_merge(const Call& call) {
+  const Argument& out_a = call.out_a;
   const int rank = out_a.rank() == 3 ? 3 : 4;
   const Rows like =
       read_input(out_a, out_a, rank, "[batch, seqlen_q, heads, head_size] or [total_q, heads, head_size]");
-  const Argument remainders[] = {{args.out_a_remainder, "out_a_remainder"},
-                                 {args.out_b_remainder, "out_b_remainder"},
-                                 {args.out_remainder, "out_remainder"}};
-  const bool has_remainders = std::ranges::any_of(remainders, &Argument::given);
+  const bool has_remainders =
+      call.out_a_remainder.given() || call.out_b_remainder.given() || call.out_remainder.given();
   const auto read_state = [&](const Argument& state_out, const Argument& state_lse, const Argument& remainder) {
     return AttentionState{read_like(state_out, out_a, rank, like), read_lse(state_lse, out_a, like),
                           has_remainders ? read_remainder(remainder, state_out) : nullptr};
   };
-  const Merge merge{out_a.device(), out_a.dtype(), read_state(out_a, {args.lse_a, "lse_a"}, remainders[0]),
-                    read_state({args.out_b, "out_b"}, {args.lse_b, "lse_b"}, remainders[1]),
-                    read_state(out, lse, remainders[2])};
-  out.require_writable();
-  lse.require_writable();
-  return merge;
+  return {out_a.device(), out_a.dtype(), read_state(out_a, call.lse_a, call.out_a_remainder),
+          read_state(call.out_b, call.lse_b, call.out_b_remainder), read_state(call.out, call.lse, call.out_remainder)};
 }
 
 }  // namespace harken

@@ -7,40 +7,18 @@
 namespace harken {
 namespace {
 
-Dropout read_dropout(const harken_options& options, const Argument& q) {
-  Dropout dropout;
-  dropout.probability = options.dropout_p;
-  if (!(dropout.probability >= 0 && dropout.probability < 1)) {
-    fail_invalid("dropout_p is ", dropout.probability, "; expected at least 0 and less than 1");
-  }
-  const Argument seed(options.dropout_seed, "dropout_seed");
-  if (!dropout.active() && !seed.given()) return dropout;
-  seed.require_integers(q);
-  if (seed.dtype() != HARKEN_INT64)
-    fail_invalid(seed.name(), " has dtype ", DtypeName{seed.dtype()}, "; expected int64");
-  dropout.seed = read_indices(seed, q, {2});
-  return dropout;
-}
-
 Rows read_s_dmask(const Argument& s_dmask, const Argument& q, const Problem& problem) {
   s_dmask.require_floats(q);
   s_dmask.require_same_dtype(q);
   if (s_dmask.rank() != 4 || s_dmask.size(0) != problem.sequences || s_dmask.size(1) != problem.q.heads) {
     s_dmask.fail_shape('[', problem.sequences, ", ", problem.q.heads, ", queries, keys]");
   }
-  s_dmask.require_writable();
   Rows rows = rows_of(s_dmask);
   std::swap(rows.rows, rows.heads);
   std::swap(rows.row_stride, rows.head_stride);
   if (!problem.packed() && (rows.rows < problem.q.rows || rows.columns < problem.k.rows)) {
     s_dmask.fail_shape("room for ", problem.q.rows, " queries and ", problem.k.rows, " keys");
   }
-  return rows;
-}
-
-Rows read_gradient(const Argument& gradient, const Argument& q, const Rows& like) {
-  const Rows rows = read_like(gradient, q, q.rank(), like);
-  gradient.require_writable();
   return rows;
 }
 
@@ -51,43 +29,40 @@ void read_sink_gradient(const Argument& dsink, const Argument& q, const Problem&
     fail_invalid(dsink.name(), " has dtype ", DtypeName{dsink.dtype()}, "; expected float32");
   }
   dsink.require_shape({problem.q.heads});
-  dsink.require_writable();
   gradients.dsink = static_cast<float*>(dsink.data());
   gradients.dsink_stride = dsink.stride(0);
 }
 
 }  // namespace
 
-Dropout validate_dropout(const harken_forward_args& args, const harken_options& options, const Problem& problem) {
-  const Argument q(args.q, "q"), s_dmask(args.s_dmask, "s_dmask");
-  Dropout dropout = read_dropout(options, q);
-  if (!s_dmask.given()) return dropout;
-  if (!dropout.active()) fail_invalid(s_dmask.name(), " needs a dropout_p above 0");
-  dropout.s_dmask = read_s_dmask(s_dmask, q, problem);
-  return dropout;
-}
-
-void require_no_dropout(const harken_kvcache_args& args, const harken_options& options) {
-  if (read_dropout(options, {args.q, "q"}).active()) {
-    fail_unsupported("dropout_p is ", options.dropout_p, ", but a call on a KV cache has no dropout; expected 0");
+void read_dropout(const Call& call, const Problem& problem, Dropout& dropout) {
+  dropout.probability = call.dropout_p;
+  if (!(dropout.probability >= 0 && dropout.probability < 1)) {
+    fail_invalid("dropout_p is ", dropout.probability, "; expected at least 0 and less than 1");
   }
+  if (const Argument& seed = call.dropout_seed; dropout.active() || seed.given()) {
+    seed.require_integers(call.q);
+    if (seed.dtype() != HARKEN_INT64)
+      fail_invalid(seed.name(), " has dtype ", DtypeName{seed.dtype()}, "; expected int64");
+    dropout.seed = read_indices(seed, call.q, {2});
+  }
+  if (dropout.active() && call.is(op::kCache)) {
+    fail_unsupported("dropout_p is ", call.dropout_p, ", but a call on a KV cache has no dropout; expected 0");
+  }
+  if (!call.s_dmask.given()) return;
+  if (!dropout.active()) fail_invalid(call.s_dmask.name(), " needs a dropout_p above 0");
+  dropout.s_dmask = read_s_dmask(call.s_dmask, call.q, problem);
 }
 
-BackwardProblem validate(const harken_backward_args& args, const harken_options& options) {
-  const ForwardArguments call(args);
+void read_gradients(const Call& call, const Problem& problem, Gradients& gradients) {
   const Argument& q = call.q;
-  BackwardProblem backward;
-  auto& [problem, dropout, gradients] = backward;
-  problem = validate(call, options, args.max_seqlen_q, args.max_seqlen_k);
-  dropout = read_dropout(options, q);
-  gradients.dout = read_like({args.dout, "dout"}, q, q.rank(), problem.out);
-  if (const Argument dlse(args.dlse, "dlse"); dlse.given()) gradients.dlse = read_lse(dlse, q, problem.out);
-  gradients.dq = read_gradient({args.dq, "dq"}, q, problem.q);
-  gradients.dk = read_gradient({args.dk, "dk"}, q, problem.k);
-  gradients.dv = read_gradient({args.dv, "dv"}, q, problem.v);
-  if (const Argument dsink(args.dsink, "dsink"); dsink.given()) read_sink_gradient(dsink, q, problem, gradients);
-  gradients.deterministic = args.deterministic != 0;
-  return backward;
+  gradients.dout = read_like(call.dout, q, q.rank(), problem.out);
+  if (call.dlse.given()) gradients.dlse = read_lse(call.dlse, q, problem.out);
+  gradients.dq = read_like(call.dq, q, q.rank(), problem.q);
+  gradients.dk = read_like(call.dk, q, q.rank(), problem.k);
+  gradients.dv = read_like(call.dv, q, q.rank(), problem.v);
+  if (call.dsink.given()) read_sink_gradient(call.dsink, q, problem, gradients);
+  gradients.deterministic = call.deterministic;
 }
 
 }  // namespace harken

@@ -91,7 +91,7 @@ def test_what_is_refused_with_dropout(borrowed):
     batch = random_batch(borrowed, [(5, 300)], dropout_p=0.5)
     calls = [paged(batch, 256), packed(batch) | {"softcap": 5.0}]
     for call in calls if borrowed.provider == "linked" else [packed(batch)]:
-        with pytest.raises(harken.Unsupported, match="dropout_p of 0"):
+        with pytest.raises(harken.Unsupported, match="dropout_p"):
             run(borrowed, call)
     with pytest.raises(harken.Unsupported, match="no backward pass"):
         gradients(borrowed, packed(batch) | {"dropout_p": 0.0}, *incoming(batch))

@@ -117,7 +117,8 @@ TEST_P(Backward, BadTensorsAreNamed) {
   expect_named(args.lse, {}, "lse is missing");
   expect_named(args.dout, {}, "dout is missing");
   expect_named(args.dk, args.dout, "dk has shape [1, 1, 1, 1]; expected [1, 2, 1, 1]");
-  expect_named(args.dv, call.filled({1, 2, 1, 1}, 0).with_strides({2, 0, 1, 1}), "dv has stride 0 along axis 1");
+  expect_named(args.dv, call.filled({1, 2, 1, 1}, 0).with_strides({2, 0, 1, 1}),
+               "dv has shape [1, 2, 1, 1] and strides [2, 0, 1, 1]; an output must not overlap itself");
   expect_named(args.dlse, call.filled({1, 2, 1}, 0), "dlse has shape [1, 2, 1]");
   expect_named(args.dsink, call.filled({1}, 0), "dsink needs learnable_sink");
 }

@@ -9,7 +9,8 @@
 #include <numeric>
 #include <vector>
 
-#include "core/problem.hpp"
+#include "core/c_structs.hpp"
+#include "core/validate.hpp"
 #include "harken/harken.hpp"
 
 namespace harken::test {
@@ -67,6 +68,7 @@ class Call {
     }
   }
 
+  Problem problem() const { return validate(call_of(op::kForward, args, options, context)).problem; }
   void run() const { forward(args, options, context); }
   const std::vector<float>& out() const { return *out_; }
   const std::vector<float>& lse() const { return *lse_; }

@@ -56,7 +56,7 @@ class CpuKernel : public testing::TestWithParam<std::tuple<InstructionSet, harke
       return std::vector{values_of(gradients.dq, dtype), values_of(gradients.dk, dtype), values_of(gradients.dv, dtype),
                          values_of(dsink, HARKEN_FLOAT32)};
     };
-    const auto want = gradients_from([&] { judge.trainer()->backward(problem, dropout, gradients, {}); });
+    const auto want = gradients_from([&] { judge.backward(problem, dropout, gradients, {}); });
     const auto got = gradients_from([&] { backward(problem, dropout, gradients, kernel, 1, no_interrupt); });
     for (size_t index = 0; index < want.size(); ++index)
       expect_close(got[index], want[index], static_cast<int32_t>(want[index].size()));
@@ -101,8 +101,7 @@ TEST_P(CpuKernel, GradientsOfACutHeadWithEveryOption) {
 TEST_P(CpuKernel, DropoutAndItsMask) {
   const Problem problem = paged({{1, 600}, {20, 140}, {9, 3}}, 1, 2, 8, 8, kCausal);
   Dropout dropout{.probability = 0.25, .seed = indices({3, 4}), .s_dmask = unwritten(3, 21, 2, 601, dtype)};
-  const auto want =
-      results(problem, [&](const Problem& all) { judge.trainer()->forward_with_dropout(all, dropout, {}); });
+  const auto want = results(problem, [&](const Problem& all) { judge.forward(all, dropout, {}); });
   const Values want_mask = values_of(dropout.s_dmask, dtype);
   dropout.s_dmask = like(dropout.s_dmask, dtype);
   const auto got = results(problem, [&](const Problem& all) { forward(all, dropout, kernel, 3, no_interrupt); });
@@ -138,8 +137,8 @@ TEST_P(CpuKernel, RoundsToNearestEvenAndReadsEveryNumber) {
   for (int32_t column = 0; column < key.columns; ++column)
     reference::store(key.data, dtype, column, column < kPairs ? 1 : 0);
   for (int32_t bits = 0; bits < 65536; ++bits) {
-    uint16_t* halves = static_cast<uint16_t*>(numbers.data) + bits * float_bytes(dtype) / 2;
-    std::fill_n(halves, float_bytes(dtype) / 2, bits);
+    uint16_t* halves = static_cast<uint16_t*>(numbers.data) + bits * dtype_bytes(dtype) / 2;
+    std::fill_n(halves, dtype_bytes(dtype) / 2, bits);
   }
   const Values exact = values_of(numbers, dtype);
   for (int32_t bits = 0; bits < 65536; ++bits) {
@@ -164,9 +163,9 @@ TEST_P(CpuKernel, RoundsToNearestEvenAndReadsEveryNumber) {
   problem.k = like(append.k, dtype);
   problem.v = like(append.k, dtype);
   kernel.append(problem, append, {0, 1});
-  const Values turned = values_of(problem.k, dtype);
+  const Values rotated = values_of(problem.k, dtype);
   judge.append(problem, append, nullptr);
-  EXPECT_TRUE(turned == values_of(problem.k, dtype));
+  EXPECT_TRUE(rotated == values_of(problem.k, dtype));
 
   // Merging with a state over no keys copies.
   const Rows zeros = unwritten(1, kTokens, 1, 1, HARKEN_FLOAT32), nothing = like(zeros, HARKEN_FLOAT32);

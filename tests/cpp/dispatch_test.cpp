@@ -4,10 +4,12 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
+#include <tuple>
 
 #include "calls.hpp"
 #include "core/error.hpp"
-#include "core/validate.hpp"
+#include "core/plan.hpp"
 
 namespace harken::test {
 namespace {
@@ -38,15 +40,18 @@ struct FakeProvider : Provider {
     ++times_asked;
     return absence;
   }
+  Features features() const override { return has; }
   Refusal refuses(const Problem& /*problem*/) const override { return refusal; }
   size_t workspace_bytes(const Problem& /*problem*/) const override { return workspace; }
-  MOCK_METHOD(void, forward, (const Problem&, const Resources&), (const, override));
+  MOCK_METHOD(void, forward, (const Problem&, const Dropout&, const Resources&), (const, override));
   MOCK_METHOD(void, append, (const Problem&, const Append&, void*), (const, override));
   MOCK_METHOD(void, scatter, (const Scatter&, void*), (const, override));
   MOCK_METHOD(void, merge, (const Merge&, void*), (const, override));
 
   const char* label;
   const Platform& runtime;
+  Features has = {Feature::kFloat32, Feature::kLse,        Feature::kPacked, Feature::kSequsedK,
+                  Feature::kPaged,   Feature::kValueTable, Feature::kCache,  Feature::kRotary};
   Refusal absence;
   Refusal refusal;
   size_t workspace = 0;
@@ -70,10 +75,11 @@ struct Dispatch : testing::Test {
     unsetenv("HARKEN_CHECK");
   }
 
-  void run() const { run_forward(list, call.args, call.options, call.context); }
-  std::string chosen(const char* name = nullptr) const {
-    return choose_provider(list, validate(call.args, call.options), name).name();
+  void run(op::Set operation, const auto& args) const {
+    Plan(list, call_of(operation, args, call.options, call.context)).run(call.context);
   }
+  void run() const { run(op::kForward, call.args); }
+  std::string chosen(const char* name = nullptr) const { return choose_provider(list, call.problem(), name).name(); }
   void expect_failure(harken_status status, const testing::Matcher<std::string>& message) const {
     EXPECT_THAT([&] { run(); }, testing::Throws<Failure>(testing::AllOf(testing::Property(&Failure::status, status),
                                                                         testing::Property(&Failure::what, message))));
@@ -120,13 +126,54 @@ TEST_F(Dispatch, GivesEveryProvidersReason) {
                  "(best: no driver; second: too odd; reference: it takes only cpu tensors)");
 }
 
-TEST_F(Dispatch, OnlyATrainerGetsDropoutOrABackwardPass) {
-  const Problem problem = validate(call.args, call.options);
-  EXPECT_THAT([&] { choose_provider(list, problem, nullptr, Pass::kBackward); },
+TEST_F(Dispatch, AFeatureThatIsNotDeclaredIsRefusedByName) {
+  const auto on_device = [](const Tensor& tensor) { return tensor.on(HARKEN_CUDA, kDevice); };
+  Options& options = call.options;
+  const std::tuple<Feature, const char*, std::function<void()>> cases[] = {
+      {Feature::kSoftcap, "it has no softcap", [&] { options.softcap = 5; }},
+      {Feature::kCausal, "it has no causal", [&] { options.causal = 1; }},
+      {Feature::kWindow, "it has no window_size", [&] { call.set_window(1, 0); }},
+      {Feature::kAlibi, "it has no alibi_slopes", [&] { options.alibi_slopes = on_device(call.filled({4}, 1)); }},
+      {Feature::kSink, "it has no learnable_sink", [&] { options.learnable_sink = on_device(call.filled({4}, 1)); }},
+      {Feature::kTokenInvariance, "it has no invariance=\"token\"",
+       [&] { options.invariance = HARKEN_INVARIANCE_TOKEN; }},
+      {Feature::kDropout, "it has no dropout_p", [&] {
+         options.dropout_p = 0.5;
+         options.dropout_seed = on_device(call.longs({2}, {0, 0}));
+       }}};
+  call.context.provider = "best";
+  for (const auto& [feature, words, ask] : cases) {
+    ask();
+    expect_failure(HARKEN_UNSUPPORTED, std::string("best cannot run this call on cuda:3: ") + words);
+    best.has.set(feature);
+    EXPECT_EQ(chosen("best"), "best");
+  }
+  best.has.set(Feature::kFloat32, false);
+  expect_failure(HARKEN_UNSUPPORTED, HasSubstr("q has dtype float32"));
+}
+
+TEST_F(Dispatch, AWindowOrATableThatChangesNothingNeedsNoFeature) {
+  const Features plain = call.problem().features;
+  call.set_window(-1, int64_t{1} << 40);
+  call.args.v_block_table = call.args.block_table;
+  EXPECT_EQ(call.problem().features, plain);
+  call.set_window(-1, 0);
+  EXPECT_EQ(call.problem().features, plain | Features{Feature::kCausal});
+}
+
+TEST_F(Dispatch, AForwardPassThatWillTrainNeedsABackwardPass) {
+  harken::Call training = call_of(op::kForward, call.args, call.options, call.context);
+  training.will_train = true;
+  EXPECT_THAT([&] { Plan(list, training); },
               testing::ThrowsMessage<Failure>(HasSubstr("best: it has no backward pass")));
-  call.options.dropout_p = 0.5;
-  call.options.dropout_seed = call.longs({2}, {0, 0}).on(HARKEN_CUDA, kDevice);
-  expect_failure(HARKEN_UNSUPPORTED, HasSubstr("best: it needs a dropout_p of 0"));
+  second.has.set(Feature::kBackward);
+  EXPECT_STREQ(Plan(list, training).provider().name(), "second");
+}
+
+TEST_F(Dispatch, AFieldOfAnotherOperationIsRefused) {
+  harken::Call wrong = call_of(op::kForward, call.args, call.options, call.context);
+  wrong.cache_leftpad = wrong.seqused_k;
+  EXPECT_THAT([&] { Plan(list, wrong); }, testing::ThrowsMessage<Failure>(HasSubstr("cache_leftpad is given, but")));
 }
 
 TEST_F(Dispatch, ArgumentBeatsEnvironmentBeatsRank) {
@@ -152,7 +199,7 @@ TEST_F(Dispatch, UnknownNameListsTheKnown) {
 TEST_F(Dispatch, PassesOnTheCallersOwnScratch) {
   best.workspace = call.context.workspace_bytes = 64;
   call.context.workspace = memory.data();
-  EXPECT_CALL(best, forward(_, FieldsAre(stream, control.data(), memory.data(), _)));
+  EXPECT_CALL(best, forward(_, _, FieldsAre(stream, control.data(), memory.data(), _, _)));
   run();
   call.context.workspace_bytes = 63;
   expect_failure(HARKEN_INVALID_ARGUMENT, "workspace has 63 bytes; expected at least 64");
@@ -163,7 +210,7 @@ TEST_F(Dispatch, BorrowsAWorkspaceAndLeavesTheControlBlockToTheProvider) {
   call.context.control = nullptr;
   const testing::InSequence in_order;
   EXPECT_CALL(platform, borrow(kDevice, stream, 64)).WillOnce(Return(memory.data()));
-  EXPECT_CALL(best, forward(_, FieldsAre(stream, nullptr, memory.data(), _)));
+  EXPECT_CALL(best, forward(_, _, FieldsAre(stream, nullptr, memory.data(), _, _)));
   EXPECT_CALL(platform, give_back(kDevice, stream, memory.data()));
   run();
 }
@@ -171,7 +218,7 @@ TEST_F(Dispatch, BorrowsAWorkspaceAndLeavesTheControlBlockToTheProvider) {
 TEST_F(Dispatch, GivesBackAfterAFailedLaunch) {
   best.workspace = 64;
   EXPECT_CALL(platform, borrow(kDevice, stream, 64)).WillOnce(Return(memory.data()));
-  EXPECT_CALL(best, forward(_, FieldsAre(stream, control.data(), memory.data(), _)))
+  EXPECT_CALL(best, forward(_, _, FieldsAre(stream, control.data(), memory.data(), _, _)))
       .WillOnce(testing::Throw(Failure(HARKEN_RUNTIME_ERROR, "launch failed")));
   EXPECT_CALL(platform, give_back(kDevice, stream, memory.data()));
   expect_failure(HARKEN_RUNTIME_ERROR, "launch failed");
@@ -208,9 +255,11 @@ TEST_F(Dispatch, CheckCopiesStridedTables) {
 
 TEST_F(Dispatch, CheckedCallLaunchesWithTheDevicesOwnTables) {
   turn_checks_on();
-  EXPECT_CALL(best, forward).WillOnce([&](const Problem& problem, const Resources& /*resources*/) {
-    EXPECT_EQ(problem.v_table.data, call.args.block_table.data);
-  });
+  EXPECT_CALL(best, forward)
+      .WillOnce([&](const Problem& problem, const Dropout& /*dropout*/, const Resources& resources) {
+        EXPECT_EQ(resources.capture_id, 0U);
+        EXPECT_EQ(problem.v_table.data, call.args.block_table.data);
+      });
   run();
 }
 
@@ -239,25 +288,25 @@ struct CacheDispatch : Dispatch {
     args.cache_seqlens = call.ints({2}, {3, 6}).on(HARKEN_CUDA, kDevice);
   }
 
-  void run_step() const { run_kvcache(list, args, call.options, call.context); }
+  void run_step() const { run(op::kCache, args); }
 
   KvcacheArgs args;
 };
 
-TEST_F(CacheDispatch, TurnedQueriesFollowTheProvidersOwnWorkspace) {
+TEST_F(CacheDispatch, RotatedQueriesFollowTheProvidersOwnWorkspace) {
   best.workspace = 100;
-  const auto has_turned_queries = testing::Field(&Problem::q, testing::Field(&Rows::data, &memory[128]));
+  const auto has_rotated_queries = testing::Field(&Problem::q, testing::Field(&Rows::data, &memory[128]));
   const testing::InSequence in_order;
   EXPECT_CALL(platform, borrow(kDevice, stream, 128 + kQueryBytes)).WillOnce(Return(memory.data()));
-  EXPECT_CALL(best, append(has_turned_queries, _, stream));
-  EXPECT_CALL(best, forward(has_turned_queries, FieldsAre(stream, control.data(), memory.data(), _)));
+  EXPECT_CALL(best, append(has_rotated_queries, _, stream));
+  EXPECT_CALL(best, forward(has_rotated_queries, _, FieldsAre(stream, control.data(), memory.data(), _, _)));
   EXPECT_CALL(platform, give_back(kDevice, stream, memory.data()));
   run_step();
 }
 
 TEST_F(CacheDispatch, WithoutNewKeysThereIsOnlyTheForward) {
   args.k = args.v = args.rotary_cos = args.rotary_sin = {};
-  EXPECT_CALL(best, forward(testing::Field(&Problem::q, testing::Field(&Rows::data, args.q.data)), _));
+  EXPECT_CALL(best, forward(testing::Field(&Problem::q, testing::Field(&Rows::data, args.q.data)), _, _));
   run_step();
 }
 
@@ -273,10 +322,9 @@ TEST_F(CacheDispatch, ScatterGoesToAProviderOfTheDeviceAndItsSlotsAreCheckedOnRe
   rows.slot_mapping = args.cache_seqlens;
   best.refusal = "another GPU";
   EXPECT_CALL(second, scatter(_, stream));
-  run_scatter(list, rows, call.context);
+  run(op::kScatter, rows);
   turn_checks_on(6, 16);
-  EXPECT_THAT([&] { run_scatter(list, rows, call.context); },
-              testing::ThrowsMessage<Failure>(HasSubstr("slot_mapping[1] is 16")));
+  EXPECT_THAT([&] { run(op::kScatter, rows); }, testing::ThrowsMessage<Failure>(HasSubstr("slot_mapping[1] is 16")));
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ constexpr BorrowedKernel kAten = {"aten",
                                   60,
                                   kMusa.device_type,
                                   0,
+                                  torch_plugin::aten_features(kMusa),
                                   []() -> const char* { return nullptr; },
                                   [](const Problem& problem) { return aten_refuses(kMusa, problem); },
                                   nullptr};
@@ -38,6 +39,8 @@ struct Musa : testing::Test, Problems {
                      const char* name = nullptr) {
     problem.device = {kMusa.device_type, 0};
     problem.invariance = invariance;
+    problem.features.set(Feature::kPaged, problem.paged());
+    problem.features.set(Feature::kWindow, torch_plugin::has_window(problem.window));
     return choose_provider(providers, problem, name).name();
   }
 
@@ -78,13 +81,11 @@ TEST_F(Musa, LargeHeadsGoToPortable) {
 }
 
 TEST_F(Musa, AnLseOfUnknownMeaningIsRefused) {
-  Problem problem = dense(8, 20), with_lse = problem;
-  with_lse.lse = unwritten(2, 8, 2, 1, HARKEN_FLOAT32);
   for (const auto& vendor : {torch_plugin::kOldRocm, torch_plugin::kIluvatar, torch_plugin::kMetax}) {
-    EXPECT_STREQ(aten_refuses(vendor, problem), nullptr);
-    EXPECT_THAT(aten_refuses(vendor, with_lse), testing::HasSubstr("no lse"));
+    EXPECT_STREQ(aten_refuses(vendor, dense(8, 20)), nullptr);
+    EXPECT_FALSE(torch_plugin::aten_features(vendor).has(Feature::kLse));
   }
-  EXPECT_STREQ(aten_refuses(torch_plugin::kRocm, with_lse), nullptr);
+  EXPECT_TRUE(torch_plugin::aten_features(torch_plugin::kRocm).has(Feature::kLse));
 }
 
 TEST_F(Musa, MoreRowsThanTheKernelCanCountAreRefused) {

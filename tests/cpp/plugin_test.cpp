@@ -82,12 +82,13 @@ TEST(Boundary, AKernelRunsUnderItsGuardAndNoExceptionEscapes) {
   EXPECT_THAT(events, testing::ElementsAre("enter 3 stream", "run", "leave"));
 }
 
-TEST(Plugins, DropoutReachesAKernelThatTakesItAndGradientsNone) {
+TEST(Plugins, DropoutReachesAKernelThatDeclaresItAndGradientsNone) {
   static float probability;
   BorrowedKernel kernel = {"borrowed",
                            1,
                            HARKEN_CPU,
                            0,
+                           aten_features(kNvidia),
                            []() -> const char* { return nullptr; },
                            [](const Problem& /*problem*/) -> const char* { return nullptr; },
                            [](const Problem& /*problem*/, const Dropout& dropout, void* /*stream*/) -> const char* {
@@ -97,29 +98,28 @@ TEST(Plugins, DropoutReachesAKernelThatTakesItAndGradientsNone) {
   const BorrowedProvider provider(kernel);
   const Provider* providers[] = {&provider};
   Problem problem;
-  problem.device = {HARKEN_CPU, 0};
-  const auto refusal = [&](Pass pass) -> std::string {
+  const auto refusal = [&](Feature feature) -> std::string {
+    problem.features = {feature};
     try {
-      return choose_provider(providers, problem, "borrowed", pass).name();
+      return choose_provider(providers, problem, "borrowed").name();
     } catch (const Failure& failure) {
       return failure.what();
     }
   };
-  EXPECT_THAT(refusal(Pass::kForwardWithDropout), HasSubstr("needs a dropout_p of 0"));
+  EXPECT_THAT(refusal(Feature::kDropout), HasSubstr("it has no dropout_p"));
 
-  kernel.refuses_dropout = linked_refuses_dropout;
-  EXPECT_EQ(refusal(Pass::kForwardWithDropout), "borrowed");
-  EXPECT_THAT(refusal(Pass::kBackward), HasSubstr("no backward pass"));
+  kernel.features = linked_features();
+  EXPECT_EQ(refusal(Feature::kDropout), "borrowed");
+  EXPECT_THAT(refusal(Feature::kBackward), HasSubstr("no backward pass"));
   Dropout dropout;
   dropout.probability = 0.25F;
-  provider.trainer()->forward_with_dropout(problem, dropout, {});
+  provider.forward(problem, dropout, {});
   EXPECT_EQ(probability, 0.25F);
-  provider.forward(problem, {});
-  EXPECT_EQ(probability, 0);
 
+  kernel.refuses = linked_refuses;
   problem.softcap = 5;
-  EXPECT_THAT(refusal(Pass::kForwardWithDropout), HasSubstr("with a softcap"));
-  EXPECT_EQ(refusal(Pass::kForward), "borrowed");
+  EXPECT_THAT(refusal(Feature::kDropout), HasSubstr("with a softcap"));
+  EXPECT_THAT(refusal(Feature::kSoftcap), testing::Not(HasSubstr("softcap")));
 }
 
 TEST(Plugins, OneFromOtherSourcesIsRefused) {

@@ -36,7 +36,7 @@ class Problems {
   // All bits set, which is NaN in every type.
   Rows unwritten(int32_t pages, int32_t rows, int32_t heads, int32_t columns, harken_dtype type) {
     const int64_t row_stride = int64_t{heads} * columns;
-    void* data = memory_.emplace_back(row_stride * rows * pages * float_bytes(type), 0xff).data();
+    void* data = memory_.emplace_back(row_stride * rows * pages * dtype_bytes(type), 0xff).data();
     return {data, row_stride * rows, row_stride, columns, 1, pages, rows, heads, columns};
   }
   Rows like(const Rows& other, harken_dtype type) {
@@ -151,7 +151,7 @@ class Problems {
   }
 
   void expect_right(const Problem& problem, const std::pair<Values, Values>& got) {
-    const auto [want_out, want_lse] = results(problem, [&](const Problem& whole) { judge.forward(whole, {}); });
+    const auto [want_out, want_lse] = results(problem, [&](const Problem& whole) { judge.forward(whole, {}, {}); });
     expect_close(got.first, want_out, problem.v.columns);
     EXPECT_THAT(got.second, testing::Pointwise(testing::DoubleNear(1e-4), want_lse));
   }
@@ -159,7 +159,7 @@ class Problems {
   // Query `query` of a problem's one sequence, as a decode step.
   Problem step_of(Problem problem, int32_t query) {
     const auto keys = static_cast<int32_t>(problem.seqused_k.at(0)) - problem.q.rows + query + 1;
-    problem.q.data = static_cast<std::byte*>(problem.q.data) + problem.q.offset(0, query, 0) * float_bytes(dtype);
+    problem.q.data = static_cast<std::byte*>(problem.q.data) + problem.q.offset(0, query, 0) * dtype_bytes(dtype);
     problem.q.rows = 1;
     problem.cu_seqlens_q = indices({0, 1});
     problem.seqused_k = indices({keys});

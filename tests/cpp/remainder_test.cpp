@@ -21,11 +21,11 @@ float rounded(float value, harken_dtype dtype) {
 }
 
 float restored(float element, uint32_t remainder, harken_dtype dtype) {
-  return std::bit_cast<float>(with_remainder(std::bit_cast<uint32_t>(element), remainder, dtype == HARKEN_FLOAT16));
+  return std::bit_cast<float>(with_remainder(std::bit_cast<uint32_t>(element), remainder, remainder_window(dtype)));
 }
 
 float round_trip(float value, harken_dtype dtype) {
-  const uint32_t remainder = remainder_on_top(std::bit_cast<uint32_t>(value), dtype == HARKEN_FLOAT16) >> 24;
+  const uint32_t remainder = remainder_on_top(std::bit_cast<uint32_t>(value), remainder_window(dtype)) >> 24;
   return restored(rounded(value, dtype), remainder, dtype);
 }
 

@@ -5,37 +5,34 @@
 #include <random>
 
 #include "calls.hpp"
-#include "core/validate.hpp"
 
 namespace harken::test {
 namespace {
 
 using testing::FieldsAre;
 
-Problem problem_of(const Call& call) { return validate(call.args, call.options); }
-
 TEST(Resolver, DenseSequenceIsAPage) {
-  EXPECT_THAT(resolve_sequence(problem_of(dense_call()), 1), FieldsAre(1, 1, 0, 3, 1, 0, 5, Fault::kNone));
+  EXPECT_THAT(resolve_sequence(dense_call().problem(), 1), FieldsAre(1, 1, 0, 3, 1, 0, 5, Fault::kNone));
 }
 
 TEST(Resolver, PackedSequenceIsARunOfRows) {
   Call call = packed_call();
-  EXPECT_THAT(resolve_sequence(problem_of(call), 1), FieldsAre(1, 0, 2, 3, 0, 3, 4, Fault::kNone));
+  EXPECT_THAT(resolve_sequence(call.problem(), 1), FieldsAre(1, 0, 2, 3, 0, 3, 4, Fault::kNone));
   call.args.seqused_k = call.longs({2}, {0, 2});
-  EXPECT_THAT(resolve_sequence(problem_of(call), 1), FieldsAre(1, 0, 2, 3, 0, 3, 2, Fault::kNone));
+  EXPECT_THAT(resolve_sequence(call.problem(), 1), FieldsAre(1, 0, 2, 3, 0, 3, 2, Fault::kNone));
 }
 
 TEST(Resolver, FaultySequenceKeepsItsQueriesAndLosesItsKeys) {
   Call call = packed_call();
   call.args.cu_seqlens_q = call.ints({3}, {0, 2, 9});
-  EXPECT_THAT(resolve_sequence(problem_of(call), 1), FieldsAre(1, 0, 2, 3, 0, 0, 0, Fault::kCuSeqlensQ));
-  EXPECT_EQ(resolve_sequence(problem_of(call), 0).fault, Fault::kNone);
+  EXPECT_THAT(resolve_sequence(call.problem(), 1), FieldsAre(1, 0, 2, 3, 0, 0, 0, Fault::kCuSeqlensQ));
+  EXPECT_EQ(resolve_sequence(call.problem(), 0).fault, Fault::kNone);
 }
 
 TEST(Resolver, ColumnsInUseStartAtTheFirstQuerysWindow) {
   Call call = paged_call();
   const auto columns = [&](int32_t index) {
-    const Problem problem = problem_of(call);
+    const Problem problem = call.problem();
     return columns_in_use(problem, resolve_sequence(problem, index));
   };
   EXPECT_THAT(columns(0), FieldsAre(0, 2));
@@ -48,7 +45,7 @@ TEST(Resolver, ColumnsInUseStartAtTheFirstQuerysWindow) {
 TEST(Resolver, PagesOutsideThePoolAreBad) {
   Call call = paged_call();
   call.args.block_table = call.longs({2, 3}, {4, 5, -1, int64_t{1} << 32, 0, 0});
-  const Problem problem = problem_of(call);
+  const Problem problem = call.problem();
   EXPECT_EQ(resolve_page(problem.k_table, problem.k, 0, 0), 4);
   EXPECT_EQ(resolve_page(problem.k_table, problem.k, 0, 1), kBadPage);
   EXPECT_EQ(resolve_page(problem.k_table, problem.k, 0, 2), kBadPage);
@@ -74,7 +71,7 @@ TEST(Resolver, NoValuesLeadOutsideTheTensors) {
     call.args.cu_seqlens_k = call.longs({3}, {pick(), pick(), pick()});
     call.args.seqused_k = call.longs({2}, {pick(), pick()});
     if (trial % 3 == 0) call.args.seqused_k = {};
-    const Problem problem = problem_of(call);
+    const Problem problem = call.problem();
     ASSERT_TRUE(stays_inside(problem, resolve_sequence(problem, 1))) << "trial " << trial;
   }
 }

@@ -53,8 +53,10 @@ TEST(Validate, TensorsThemselves) {
       {dense_call, SPOIL(call.move_to({HARKEN_CUDA, 0}), args.v.device_index = 1), "v is on cuda:1 but q is on cuda:0"},
       {dense_call, SPOIL(args.k.data = nullptr), "k has shape [2, 5, 2, 8] but its data is NULL"},
       {dense_call, SPOIL(args.k.data = static_cast<char*>(args.k.data) + 2), "expected a multiple of 4 for float32"},
-      {dense_call, SPOIL(args.out.strides[2] = 0), "out has stride 0 along axis 2 of size 4"},
-      {packed_call, SPOIL(args.lse.strides[1] = 0), "lse has stride 0 along axis 1 of size 5"},
+      {dense_call, SPOIL(args.out.strides[2] = 0),
+       "out has shape [2, 3, 4, 6] and strides [72, 24, 0, 1]; an output must not overlap itself"},
+      {packed_call, SPOIL(args.lse.strides[1] = 0),
+       "lse has shape [4, 5] and strides [5, 0]; an output must not overlap itself"},
       {dense_call, SPOIL(args.k.name = "k_cache", args.k.shape[3] = 4),
        "k_cache has head size 4 but q has head size 8"},
   });

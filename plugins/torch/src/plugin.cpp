@@ -57,10 +57,10 @@ const char* unavailable() {
 }
 
 constexpr BorrowedKernel kKernels[] = {
-    {"aten", 60, kVendor.device_type, kVendor.oldest_capability, unavailable<require_aten>,
+    {"aten", 60, kVendor.device_type, kVendor.oldest_capability, aten_features(kVendor), unavailable<require_aten>,
      [](const Problem& problem) { return aten_refuses(kVendor, problem); }, run_guarded<Guard, run_here<run_aten>>},
-    {"linked", 50, kVendor.device_type, kVendor.oldest_capability, unavailable<require_linked_here>, linked_refuses,
-     run_guarded<Guard, run_here<run_linked>>, linked_refuses_dropout}};
+    {"linked", 50, kVendor.device_type, kVendor.oldest_capability, linked_features(), unavailable<require_linked_here>,
+     linked_refuses, run_guarded<Guard, run_here<run_linked>>}};
 
 }  // namespace
 }  // namespace harken::torch_plugin

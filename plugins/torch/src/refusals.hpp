@@ -1,14 +1,28 @@
-// What the borrowed kernels cannot do. Each function returns the reason, or null.
+// What the borrowed kernels have, and their limits. Each function that refuses returns the reason, or null.
 #pragma once
 
 #include <cstdint>
 
+#include "core/fields.hpp"
 #include "core/problem.hpp"
 #include "vendors.hpp"
 
 namespace harken::torch_plugin {
 
 inline constexpr int32_t kMostGridRows = 65535;
+
+constexpr Features aten_features(const Vendor& vendor) {
+  using enum Feature;
+  Features features = {kFloat16, kBFloat16, kCausal};
+  features.set(kLse, vendor.has_lse);
+  return vendor.is_flash_attention ? features | Features{kPacked, kSequsedK, kWindow} : features;
+}
+
+constexpr Features linked_features() {
+  using enum Feature;
+  return {kFloat16, kBFloat16, kLse,     kPacked, kSequsedK, kPaged,
+          kCausal,  kWindow,   kSoftcap, kAlibi,  kDropout,  kDropoutMask};
+}
 
 inline bool is_causal(const Window& window) { return window.left == Window::kUnbounded && window.right == 0; }
 
@@ -32,8 +46,6 @@ inline bool is_countable(const Problem& problem) {
 
 // Both are FlashAttention-2.
 inline const char* flash_attention_refuses(const Problem& problem) {
-  if (problem.dtype == HARKEN_FLOAT32) return "q has dtype float32; it takes bfloat16 and float16";
-  if (problem.sinks.data != nullptr) return "it has no learnable_sink";
   if (problem.q.columns % 8 != 0 || problem.v.columns != problem.q.columns) {
     return "it needs one head size for q and v, a multiple of 8";
   }
@@ -55,35 +67,20 @@ inline const char* flash_attention_refuses(const Problem& problem) {
 }
 
 inline const char* aten_refuses(const Vendor& vendor, const Problem& problem) {
-  if (problem.paged()) return "it has no block_table";
-  if (problem.alibi_slopes.data != nullptr) return "it has no alibi_slopes";
-  if (problem.softcap > 0) return "it has no softcap";
-  if (!vendor.is_flash_attention) {
-    if (problem.packed()) return "it has no cu_seqlens_q on this device";
-    if (has_window(problem.window)) return "it has no window_size on this device";
-    if (is_causal(problem.window) && problem.q.rows != problem.k.rows) {
-      return "it has no causal mask for unequal numbers of queries and keys on this device";
-    }
+  if (!vendor.is_flash_attention && is_causal(problem.window) && problem.q.rows != problem.k.rows) {
+    return "it has no causal mask for unequal numbers of queries and keys on this device";
   }
-  if (!vendor.has_lse && problem.lse.data != nullptr) return "it has no lse with this PyTorch";
   if (problem.q.columns > vendor.largest_head) return "it needs a smaller head size on this device";
   return flash_attention_refuses(problem);
 }
 
 inline const char* linked_refuses(const Problem& problem) {
   if (problem.paged() && problem.k.rows % 256 != 0) return "it needs a page size that is a multiple of 256";
-  const Indices &k = problem.k_table, &v = problem.v_table;
-  if (k.data != v.data || k.sequence_stride != v.sequence_stride || k.column_stride != v.column_stride ||
-      k.wide != v.wide) {
-    return "it has no v_block_table";
+  if (problem.features.has(Feature::kDropout)) {
+    if (problem.paged()) return "it needs a dropout_p of 0 with a block_table";
+    if (problem.softcap > 0) return "it needs a dropout_p of 0 with a softcap";
   }
   return flash_attention_refuses(problem);
-}
-
-inline const char* linked_refuses_dropout(const Problem& problem) {
-  if (problem.paged()) return "it needs a dropout_p of 0 with a block_table";
-  if (problem.softcap > 0) return "it needs a dropout_p of 0 with a softcap";
-  return nullptr;
 }
 
 }  // namespace harken::torch_plugin

@@ -61,8 +61,11 @@ class Tensors {
   }
 
  private:
+  static at::ScalarType type_of(Dtype<HARKEN_FLOAT16> /*dtype*/) { return at::kHalf; }
+  static at::ScalarType type_of(Dtype<HARKEN_BFLOAT16> /*dtype*/) { return at::kBFloat16; }
+  static at::ScalarType type_of(Dtype<HARKEN_FLOAT32> /*dtype*/) { return at::kFloat; }
   static at::ScalarType type_of(harken_dtype dtype) {
-    return dtype == HARKEN_FLOAT32 ? at::kFloat : dtype == HARKEN_FLOAT16 ? at::kHalf : at::kBFloat16;
+    return with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(dtype, [](auto type) { return type_of(type); });
   }
 
   at::Tensor view(const void* data, at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) const {

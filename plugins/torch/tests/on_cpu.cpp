@@ -54,6 +54,7 @@ constexpr BorrowedKernel aten_of(const char* name) {
           0,
           HARKEN_CPU,
           0,
+          aten_features(kVendor),
           available,
           [](const Problem& problem) { return aten_refuses(kVendor, problem); },
           run_on_cpu<kVendor, run_aten>};
@@ -63,7 +64,7 @@ constexpr BorrowedKernel kKernels[] = {
     aten_of<kNvidia>("aten"),
     aten_of<kMusa>("musa"),
     aten_of<kOldRocm>("old_rocm"),
-    {"linked", 0, HARKEN_CPU, 0, available, linked_refuses, run_on_cpu<kNvidia, run_linked>, linked_refuses_dropout}};
+    {"linked", 0, HARKEN_CPU, 0, linked_features(), available, linked_refuses, run_on_cpu<kNvidia, run_linked>}};
 
 }  // namespace
 }  // namespace harken::torch_plugin

@@ -40,11 +40,11 @@ class Attention {
     over_chunk(chunk, partial_at(partial));
   }
 
-  void join_chunks(float* partials) {
+  void combine_chunks(float* partials) {
     const Partial total = partial_at(partials);
     const size_t size = partial_floats(unit_.rows(), problem_.v.columns);
     for (int32_t chunk = 1; chunk < Chunks::covering(keys_).size(); ++chunk)
-      total.fold(partial_at(partials + chunk * size));
+      total.combine(partial_at(partials + chunk * size));
     finish(total);
   }
 
@@ -68,14 +68,14 @@ class Attention {
     }
   }
 
-  // Folding into an empty total is exact, so the first chunk is the total.
+  // Combining with an empty total is exact, so the first chunk is the total.
   Partial over_all_chunks() {
     const Partial total = partial_at(scratch_.total), later = partial_at(scratch_.chunk);
     const Range chunks = Chunks::covering(keys_);
     over_chunk(chunks.begin, total);
     for (int32_t chunk = chunks.begin + 1; chunk < chunks.end; ++chunk) {
       over_chunk(chunk, later);
-      total.fold(later);
+      total.combine(later);
     }
     return total;
   }

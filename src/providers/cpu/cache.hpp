@@ -1,4 +1,4 @@
-// The operations beside attention: storing and turning new rows, and merging two results.
+// The operations beside attention: storing new rows, RoPE, and merging two results.
 #pragma once
 
 #include <cstddef>
@@ -20,9 +20,9 @@ void copy_token(const Rows& from, Slot from_slot, const Rows& to, Slot to_slot) 
   }
 }
 
-// Turns every head of a token in place.
+// Applies RoPE to every head of a token in place.
 template <typename Type>
-[[gnu::noinline]] void turn_token(const Rotary& rotary, int64_t position, const Rows& tensor, Slot slot) {
+[[gnu::noinline]] void rotate_token(const Rotary& rotary, int64_t position, const Rows& tensor, Slot slot) {
   const int32_t pairs = rotary.pairs, columns = 2 * pairs;
   if (pairs == 0) return;
   float cosines[kMaxHeadDim] = {}, sines[kMaxHeadDim] = {};
@@ -58,14 +58,14 @@ template <typename Type>
       if (!part.owns(index, query)) continue;
       copy_token<Type>(append.q, {index, query}, problem.q, {index, query});
       if (first == kNoPosition) continue;
-      turn_token<Type>(rotary, int64_t{first} + (rotary.queries_advance ? query : 0), problem.q, {index, query});
+      rotate_token<Type>(rotary, int64_t{first} + (rotary.queries_advance ? query : 0), problem.q, {index, query});
     }
     if (first == kNoPosition) continue;
     for (int32_t key = 0; key < append.k.rows; ++key) {
       if (const Slot slot = slot_at(problem.k, problem.k_table, sequence, first + key);
           part.owns(slot.page, slot.row)) {
         copy_token<Type>(append.k, {index, key}, problem.k, slot);
-        turn_token<Type>(rotary, first + key, problem.k, slot);
+        rotate_token<Type>(rotary, first + key, problem.k, slot);
       }
       if (const Slot slot = slot_at(problem.v, problem.v_table, sequence, first + key);
           part.owns(slot.page, slot.row)) {

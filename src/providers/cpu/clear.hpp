@@ -9,7 +9,7 @@ namespace harken::cpu {
 
 // Zeroes some rows of a page, in every head.
 inline void clear_rows(const Rows& tensor, harken_dtype dtype, int32_t page, Range rows) {
-  const int64_t size = float_bytes(dtype);
+  const int64_t size = dtype_bytes(dtype);
   const int32_t run = tensor.column_stride == 1 ? tensor.columns : 1;
   for (int32_t row = rows.begin; row < rows.end; ++row) {
     for (int32_t head = 0; head < tensor.heads; ++head) {

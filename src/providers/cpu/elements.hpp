@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #include "core/problem.hpp"
 #include "core/remainder.hpp"
@@ -29,6 +28,7 @@ struct Float32 : PlainProducts {
   using Bits = uint32_t;
   using Packed = Words;
   static constexpr float kLargest = kLargestFloat;
+  static constexpr RemainderWindow kWindow{};  // It is not rounded, so it never has a remainder.
 
   static Floats decode(Packed x) { return Floats(x); }
   static Packed encode(Floats x) { return Words(x); }
@@ -39,6 +39,7 @@ struct Float16 : PlainProducts {
   using Bits = uint16_t;
   using Packed = Halves;
   static constexpr float kLargest = 65504;
+  static constexpr RemainderWindow kWindow = remainder_window<HARKEN_FLOAT16>();
 
   static Floats decode(Packed x) { return from_float16(x); }
   static Packed encode(Floats x) { return to_float16(x); }
@@ -49,6 +50,7 @@ struct BFloat16 : PlainProducts {
   using Bits = uint16_t;
   using Packed = Halves;
   static constexpr float kLargest = 0x1.fep127F;
+  static constexpr RemainderWindow kWindow = remainder_window<HARKEN_BFLOAT16>();
 
   static Floats decode(Packed x) { return Floats(widen(x) << 16); }
   static Packed encode(Floats x) {
@@ -82,10 +84,14 @@ using FastestBFloat16 = PairedBFloat16;
 using FastestBFloat16 = BFloat16;
 #endif
 
+inline Float32 type_of(Dtype<HARKEN_FLOAT32> /*dtype*/) { return {}; }
+inline Float16 type_of(Dtype<HARKEN_FLOAT16> /*dtype*/) { return {}; }
+inline FastestBFloat16 type_of(Dtype<HARKEN_BFLOAT16> /*dtype*/) { return {}; }
+
 template <typename Body>
 inline auto with_type(harken_dtype dtype, Body body) {
-  if (dtype == HARKEN_FLOAT32) return body(Float32{});
-  return dtype == HARKEN_FLOAT16 ? body(Float16{}) : body(FastestBFloat16{});
+  return with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(dtype,
+                                                                     [&](auto type) { return body(type_of(type)); });
 }
 
 template <typename Type>
@@ -158,19 +164,17 @@ class OutRow {
     if (remainder_ == nullptr) return rounded;
     Bytes bytes{};
     copy_lanes(&bytes, remainder_ + column, column);
-    return Floats(with_remainder(Words(rounded), __builtin_convertvector(bytes, Words), kIsFp16));
+    return Floats(with_remainder(Words(rounded), __builtin_convertvector(bytes, Words), Type::kWindow));
   }
 
   void write(int32_t column, Floats values) const {
     rounded_.write(column, values);
     if (remainder_ == nullptr) return;
-    const Bytes bytes = __builtin_convertvector(remainder_on_top(Words(values), kIsFp16) >> 24, Bytes);
+    const Bytes bytes = __builtin_convertvector(remainder_on_top(Words(values), Type::kWindow) >> 24, Bytes);
     copy_lanes(remainder_ + column, &bytes, column);
   }
 
  private:
-  static constexpr bool kIsFp16 = std::is_same_v<Type, Float16>;
-
   void copy_lanes(void* to, const void* from, int32_t column) const {
     size_ - column >= kLanes ? std::memcpy(to, from, kLanes) : std::memcpy(to, from, size_ - column);
   }

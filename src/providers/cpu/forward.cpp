@@ -56,7 +56,7 @@ void forward(const Problem& problem, const Dropout& dropout, const Kernel& kerne
   });
   parallel_for(std::ssize(schedule.split_units()), schedule.threads(), interrupt, [&](int64_t task, int thread) {
     const SplitUnit& split = schedule.split_units()[task];
-    kernel.join_chunks(problem, dropout, split.unit, scratch[thread], &partials[split.first_float]);
+    kernel.combine_chunks(problem, dropout, split.unit, scratch[thread], &partials[split.first_float]);
   });
   if (problem.packed()) clear_padding(problem);
   if (!dropout.s_dmask.empty()) write_s_dmask(problem, dropout, kernel, schedule.threads(), interrupt);

@@ -20,9 +20,10 @@ void attend_chunk(const Problem& problem, const Dropout& dropout, const Unit& un
   });
 }
 
-void join_chunks(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch, float* partials) {
+void combine_chunks(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch,
+                    float* partials) {
   with_type(problem.dtype,
-            [&]<typename Type>(Type) { Attention<Type>(problem, dropout, unit, scratch).join_chunks(partials); });
+            [&]<typename Type>(Type) { Attention<Type>(problem, dropout, unit, scratch).combine_chunks(partials); });
 }
 
 void signed_weights(const Problem& problem, const Dropout& dropout, const Unit& unit) {
@@ -54,7 +55,7 @@ void merge(const Merge& merge, Part part) {
 
 }  // namespace
 
-extern const Kernel kernel = {attend, attend_chunk, join_chunks, signed_weights, differentiate,
-                              dsink,  append,       scatter,     merge};
+extern const Kernel kernel = {attend, attend_chunk, combine_chunks, signed_weights, differentiate,
+                              dsink,  append,       scatter,        merge};
 
 }  // namespace harken::cpu::HARKEN_ISA

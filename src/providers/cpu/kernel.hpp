@@ -17,8 +17,8 @@ struct Kernel {
   // The same in two steps. Each chunk of the keys in use fills partial_floats() floats, and these lie end to end.
   void (*attend_chunk)(const Problem& problem, const Dropout& dropout, const Unit& unit, int32_t chunk,
                        Scratch& scratch, float* partial);
-  void (*join_chunks)(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch,
-                      float* partials);
+  void (*combine_chunks)(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch,
+                         float* partials);
   // One row of s_dmask, which is zero beforehand.
   void (*write_signed_weights)(const Problem& problem, const Dropout& dropout, const Unit& unit);
 

@@ -44,12 +44,11 @@ void in_parts(double elements, Operation Kernel::*member, const Arguments&... ar
   });
 }
 
-class CpuProvider final : public Provider, public Trainer {
+class CpuProvider final : public Provider {
  public:
   const char* name() const override { return "cpu"; }
   int rank() const override { return 10; }
   int32_t device_type() const override { return HARKEN_CPU; }
-  const Trainer* trainer() const override { return this; }
   std::string device_details() const override { return std::string("instruction set ") + chosen_set().name; }
 
   // A wrong HARKEN_CPU_ISA throws. A refusal would quietly hand every call to the reference.
@@ -57,12 +56,15 @@ class CpuProvider final : public Provider, public Trainer {
     chosen_set();
     return std::nullopt;
   }
-  Refusal refuses(const Problem& /*problem*/) const override { return std::nullopt; }
-
-  void forward(const Problem& problem, const Resources& resources) const override {
-    cpu::forward(problem, {}, *chosen_set().kernel, available_threads(), *resources.interrupt);
+  Features features() const override {
+    using enum Feature;
+    return {kFloat16, kBFloat16,    kFloat32,  kLse,           kPacked,       kSequsedK,
+            kPaged,   kValueTable,  kCache,    kCacheBatchIdx, kCacheLeftpad, kRotary,
+            kCausal,  kWindow,      kSoftcap,  kAlibi,         kSink,         kTokenInvariance,
+            kDropout, kDropoutMask, kBackward, kRemainder,     kLseGradient,  kDeterministic};
   }
-  void forward_with_dropout(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
+
+  void forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
     cpu::forward(problem, dropout, *chosen_set().kernel, available_threads(), *resources.interrupt);
   }
   void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,

@@ -9,7 +9,7 @@
 
 namespace harken::cpu {
 
-// A unit too long for one thread. Each of its chunks is a task, and a join follows.
+// A unit too long for one thread. Each of its chunks is a task, and their partials are then combined.
 struct SplitUnit {
   Unit unit;
   Range chunks;

@@ -26,7 +26,7 @@ struct Partial {
     for (int32_t row = 0; row < rows; row += kLanes) store(largest + row, splat(-kLargestFloat));
   }
 
-  void fold(const Partial& later) const {
+  void combine(const Partial& later) const {
     for (int32_t first = 0; first < rows; first += kLanes) {
       const Floats both = maximum(load(largest + first), load(later.largest + first));
       const Floats mine = exponential(load(largest + first) - both);

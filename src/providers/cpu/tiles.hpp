@@ -32,9 +32,9 @@ class TileRows {
   using Bits = typename Type::Bits;
   static constexpr int64_t kSize = sizeof(Bits);
 
-  // Readers take rows in whole multiples of `granule` elements.
-  TileRows(const Rows& tensor, const Indices& table, const Unit& unit, int32_t granule)
-      : tensor_(tensor), table_(table), unit_(unit), read_columns_(round_up(tensor.columns, granule)) {}
+  // Readers take rows whose length is rounded up to `multiple`.
+  TileRows(const Rows& tensor, const Indices& table, const Unit& unit, int32_t multiple)
+      : tensor_(tensor), table_(table), unit_(unit), read_columns_(round_up(tensor.columns, multiple)) {}
 
   // The rest of a panel repeats its nearest key, which is then masked: other memory and table entries are never read.
   void locate(int64_t start, Range keys) {

@@ -19,8 +19,8 @@ inline constexpr int kUnitRows = 384;   // The most rows that share one reading 
 inline constexpr int kNarrowRows = 16;  // With no more rows than this for each KV head, memory limits the speed.
 inline constexpr int kFewRows = 128;    // The most rows of a unit that has several KV heads, or is split by keys.
 
-// A chunk of keys starts from an empty softmax, and chunks are folded in ascending order. They are 512 keys wide up to
-// key 8,192 and then double with each doubling of the position, up to 65,536 keys.
+// A chunk of keys starts from an empty softmax, and chunks are combined in ascending order. They are 512 keys wide up
+// to key 8,192 and then double with each doubling of the position, up to 65,536 keys.
 using Chunks = Chunking<9, 3>;
 
 // The same rows of some KV heads of one sequence. Row r is head r % group_size of the group, at query r / group_size.

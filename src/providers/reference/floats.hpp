@@ -6,13 +6,15 @@
 #include <cstdint>
 #include <limits>
 
-#include "harken/harken.h"
+#include "core/dtype.hpp"
 
 namespace harken::reference {
 
 // A 16-bit IEEE-style format.
 template <int kFractionBits>
 struct ShortFloat {
+  using Bits = uint16_t;
+
   static constexpr int kSign = 0x8000;
   static constexpr int kImplicitOne = 1 << kFractionBits;
   static constexpr int kInfinity = kSign - kImplicitOne;
@@ -39,21 +41,36 @@ struct ShortFloat {
   }
 };
 
+struct SingleFloat {
+  using Bits = float;
+
+  static double decode(float bits) { return bits; }
+  static float encode(double value) { return static_cast<float>(value); }
+};
+
 using Float16 = ShortFloat<10>;
 using BFloat16 = ShortFloat<7>;
 
+Float16 format_of(Dtype<HARKEN_FLOAT16>);
+BFloat16 format_of(Dtype<HARKEN_BFLOAT16>);
+SingleFloat format_of(Dtype<HARKEN_FLOAT32>);
+
+template <typename Body>
+auto with_format(harken_dtype dtype, Body body) {
+  return with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(
+      dtype, [&](auto type) { return body(decltype(format_of(type)){}); });
+}
+
 inline double load(const void* data, harken_dtype dtype, int64_t offset) {
-  if (dtype == HARKEN_FLOAT32) return static_cast<const float*>(data)[offset];
-  const uint16_t bits = static_cast<const uint16_t*>(data)[offset];
-  return dtype == HARKEN_FLOAT16 ? Float16::decode(bits) : BFloat16::decode(bits);
+  return with_format(dtype, [&]<typename Format>(Format) {
+    return Format::decode(static_cast<const typename Format::Bits*>(data)[offset]);
+  });
 }
 
 inline void store(void* data, harken_dtype dtype, int64_t offset, double value) {
-  if (dtype == HARKEN_FLOAT32) {
-    static_cast<float*>(data)[offset] = static_cast<float>(value);
-  } else {
-    static_cast<uint16_t*>(data)[offset] = dtype == HARKEN_FLOAT16 ? Float16::encode(value) : BFloat16::encode(value);
-  }
+  with_format(dtype, [&]<typename Format>(Format) {
+    static_cast<typename Format::Bits*>(data)[offset] = Format::encode(value);
+  });
 }
 
 }  // namespace harken::reference

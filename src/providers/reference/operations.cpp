@@ -23,7 +23,7 @@ struct Token {
 
 // Bit for bit, which a trip through float64 would not be for NaN.
 void copy(harken_dtype dtype, const Token& from, const Token& to) {
-  const int bytes = float_bytes(dtype);
+  const int bytes = dtype_bytes(dtype);
   for (int32_t head = 0; head < from.tensor.heads; ++head) {
     for (int32_t column = 0; column < from.tensor.columns; ++column) {
       std::memcpy(static_cast<std::byte*>(to.tensor.data) + to.offset(head, column) * bytes,
@@ -32,7 +32,7 @@ void copy(harken_dtype dtype, const Token& from, const Token& to) {
   }
 }
 
-void turn(harken_dtype dtype, const Rotary& rotary, int64_t position, const Token& token) {
+void rotate(harken_dtype dtype, const Rotary& rotary, int64_t position, const Token& token) {
   for (int32_t pair = 0; pair < rotary.pairs; ++pair) {
     const double cos = load(rotary.cos.data, rotary.cos.dtype, rotary.cos.offset(position, pair));
     const double sin = load(rotary.sin.data, rotary.sin.dtype, rotary.sin.offset(position, pair));
@@ -76,7 +76,7 @@ void run(const Problem& problem, const Append& append) {
     for (int32_t i = 0; i < append.q.rows; ++i) {
       const Token query{problem.q, index, i};
       copy(problem.dtype, {append.q, index, i}, query);
-      if (first != kNoPosition) turn(problem.dtype, rotary, int64_t{first} + (rotary.queries_advance ? i : 0), query);
+      if (first != kNoPosition) rotate(problem.dtype, rotary, int64_t{first} + (rotary.queries_advance ? i : 0), query);
     }
     if (first == kNoPosition) continue;
     for (int32_t t = 0; t < append.k.rows; ++t) {
@@ -84,7 +84,7 @@ void run(const Problem& problem, const Append& append) {
       const Slot v_slot = slot_at(problem.v, problem.v_table, sequence, first + t);
       const Token key{problem.k, k_slot.page, k_slot.row};
       copy(problem.dtype, {append.k, index, t}, key);
-      turn(problem.dtype, rotary, first + t, key);
+      rotate(problem.dtype, rotary, first + t, key);
       copy(problem.dtype, {append.v, index, t}, {problem.v, v_slot.page, v_slot.row});
     }
   }

@@ -7,18 +7,20 @@ namespace harken {
 namespace reference {
 namespace {
 
-class ReferenceProvider final : public Provider, public Trainer {
+class ReferenceProvider final : public Provider {
  public:
   const char* name() const override { return "reference"; }
   int rank() const override { return 0; }
   int32_t device_type() const override { return HARKEN_CPU; }
-  const Trainer* trainer() const override { return this; }
-  Refusal refuses(const Problem& /*problem*/) const override { return std::nullopt; }
-
-  void forward(const Problem& problem, const Resources& resources) const override {
-    reference::forward(problem, {}, *resources.interrupt);
+  Features features() const override {
+    using enum Feature;
+    return {kFloat16, kBFloat16,    kFloat32,  kLse,           kPacked,       kSequsedK,
+            kPaged,   kValueTable,  kCache,    kCacheBatchIdx, kCacheLeftpad, kRotary,
+            kCausal,  kWindow,      kSoftcap,  kAlibi,         kSink,         kTokenInvariance,
+            kDropout, kDropoutMask, kBackward, kRemainder,     kLseGradient,  kDeterministic};
   }
-  void forward_with_dropout(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
+
+  void forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
     reference::forward(problem, dropout, *resources.interrupt);
   }
   void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,

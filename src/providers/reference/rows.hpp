@@ -48,7 +48,7 @@ inline std::vector<double> read_out_row(const Rows& out, const uint8_t* remainde
   remainder += out.contiguous_offset(place.page, place.row, place.head);
   for (double& value : values) {
     const auto rounded = std::bit_cast<uint32_t>(static_cast<float>(value));
-    value = std::bit_cast<float>(with_remainder<uint32_t>(rounded, *remainder++, dtype == HARKEN_FLOAT16));
+    value = std::bit_cast<float>(with_remainder<uint32_t>(rounded, *remainder++, remainder_window(dtype)));
   }
   return values;
 }
@@ -59,7 +59,7 @@ inline void write_out_row(const Rows& out, uint8_t* remainder, harken_dtype dtyp
   if (remainder == nullptr) return;
   remainder += out.contiguous_offset(place.page, place.row, place.head);
   for (const double value : values) {
-    *remainder++ = remainder_on_top(std::bit_cast<uint32_t>(static_cast<float>(value)), dtype == HARKEN_FLOAT16) >> 24;
+    *remainder++ = remainder_on_top(std::bit_cast<uint32_t>(static_cast<float>(value)), remainder_window(dtype)) >> 24;
   }
 }
 
