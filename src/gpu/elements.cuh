@@ -9,21 +9,27 @@
 
 namespace harken::gpu {
 
-struct Float32 {
+template <harken_dtype kType>
+struct Element;
+
+template <>
+struct Element<HARKEN_FLOAT32> : Dtype<HARKEN_FLOAT32> {
   using Bits = float;
 
   static __device__ float decode(Bits bits) { return bits; }
   static __device__ Bits encode(float value) { return value; }
 };
 
-struct Float16 {
+template <>
+struct Element<HARKEN_FLOAT16> : Dtype<HARKEN_FLOAT16> {
   using Bits = uint16_t;
 
   static __device__ float decode(Bits bits) { return vendor::from_half(bits); }
   static __device__ Bits encode(float value) { return vendor::to_half(value); }
 };
 
-struct BFloat16 {
+template <>
+struct Element<HARKEN_BFLOAT16> : Dtype<HARKEN_BFLOAT16> {
   using Bits = uint16_t;
 
   static __device__ float decode(Bits bits) { return __uint_as_float(uint32_t{bits} << 16); }
@@ -33,10 +39,14 @@ struct BFloat16 {
   }
 };
 
+using Float32 = Element<HARKEN_FLOAT32>;
+using Float16 = Element<HARKEN_FLOAT16>;
+using BFloat16 = Element<HARKEN_BFLOAT16>;
+
 template <typename Body>
 void with_type(harken_dtype dtype, Body body) {
-  if (dtype == HARKEN_FLOAT32) return body(Float32{});
-  dtype == HARKEN_FLOAT16 ? body(Float16{}) : body(BFloat16{});
+  with_dtype<HARKEN_FLOAT32, HARKEN_FLOAT16, HARKEN_BFLOAT16>(
+      dtype, [&](auto type) { body(Element<decltype(type)::value>{}); });
 }
 
 // Neighbouring columns that move in one access.
@@ -51,6 +61,7 @@ struct alignas(sizeof(typename ElementType::Bits) * kSize) Pack {
   typename Type::Bits bits[kSize];
 };
 
+// Of slopes, sinks or a RoPE table, which validation holds to these three types.
 __device__ inline float element(const void* data, harken_dtype dtype, int64_t offset) {
   if (dtype == HARKEN_FLOAT32) return static_cast<const float*>(data)[offset];
   const uint16_t bits = static_cast<const uint16_t*>(data)[offset];

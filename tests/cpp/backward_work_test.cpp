@@ -54,15 +54,14 @@ int check_item(const Problem& problem, const BackwardItem& item, std::map<int32_
   return covered;
 }
 
-TEST(BackwardItems, LeaveTheStepsThatOneSumCannotTakeToSequels) {
+TEST(BackwardItems, LeaveTheStepsThatOneSumCannotTakeToContinuations) {
   Problem problem;
-  problem.dtype = HARKEN_FLOAT16;
   problem.q = {.pages = 1, .rows = 300'001, .heads = 3};
   problem.k = {.pages = 1, .rows = 5, .heads = 1};
-  const int32_t most = most_steps(problem.dtype, kTiling.rows);
+  const int32_t most = 1000;
   int32_t next = divide_up(problem.q.rows, kTiling.rows) * problem.q.heads;
   for (const uint32_t part : {0, 1}) {
-    BackwardItem item = backward_item(problem, {0, 0, 0}, kTiling, part, 2);
+    BackwardItem item = backward_item(problem, {0, 0, 0}, kTiling, part, 2, most);
     for (bool is_first = true;; is_first = false, item.become_continuation(most)) {
       EXPECT_EQ(item.continues, !is_first);
       EXPECT_EQ(item.steps.end, next);
@@ -74,7 +73,7 @@ TEST(BackwardItems, LeaveTheStepsThatOneSumCannotTakeToSequels) {
   EXPECT_EQ(next, 0);
 }
 
-TEST(BackwardItems, CoverEachVisiblePairOnceAndTakeConsecutiveTurns) {
+TEST(BackwardItems, CoverEachVisiblePairOnceAndAddToDqInOrder) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 2000; ++trial) {
     const Problem problem = random_problem(random);
@@ -87,7 +86,8 @@ TEST(BackwardItems, CoverEachVisiblePairOnceAndTakeConsecutiveTurns) {
     }
     for (uint32_t number = 0; number < tiles * parts; ++number) {
       const KeyTile tile = {0, 0, static_cast<int32_t>(number / parts)};
-      uncovered -= check_item(problem, backward_item(problem, tile, kTiling, number % parts, parts), semaphores);
+      uncovered -=
+          check_item(problem, backward_item(problem, tile, kTiling, number % parts, parts, INT32_MAX), semaphores);
     }
     ASSERT_EQ(uncovered, 0) << "trial " << trial;
   }

@@ -5,8 +5,13 @@
 
 #include <set>
 
+#include "gpu/tensor_core/types.hpp"
+
 namespace harken::tensor_core {
 namespace {
+
+constexpr uint32_t kMostBf16Keys = Limits<Dtype<HARKEN_BFLOAT16>>::kMostChunkKeys;
+constexpr uint32_t kMostFp16Keys = Limits<Dtype<HARKEN_FLOAT16>>::kMostChunkKeys;
 
 using testing::FieldsAre;
 
@@ -19,7 +24,7 @@ Problem problem_with(int32_t kv_heads, harken_invariance invariance, Window wind
 }
 
 Range chunks_in_use(const Problem& problem, const Sequence& sequence, uint32_t group_size, uint32_t tile_keys) {
-  return chunks_of(problem, sequence, group_size, tile_keys, most_chunk_keys(false))
+  return chunks_of(problem, sequence, group_size, tile_keys, kMostBf16Keys)
       .covering(tiles_in_use(sequence, problem.window, tile_keys));
 }
 
@@ -65,7 +70,7 @@ TEST(Chunks, AreFewUpToAMillionKeysAndOneWhereThereIsNoWorkspace) {
 }
 
 TEST(Chunks, AreNeverTooWideForOneAccumulator) {
-  for (const uint32_t most_keys : {most_chunk_keys(true), most_chunk_keys(false)}) {
+  for (const uint32_t most_keys : {kMostFp16Keys, kMostBf16Keys}) {
     for (const harken_invariance invariance : {HARKEN_INVARIANCE_BATCH, HARKEN_INVARIANCE_TOKEN}) {
       for (const int32_t queries : {1, 100, 1 << 14}) {
         for (const int32_t keys : {20'000, 70'000, 1 << 24, INT32_MAX}) {
@@ -91,9 +96,9 @@ TEST(Chunks, KnowHowManyKeysShareOneOnAverage) {
 TEST(Chunks, UnderTokenInvarianceIgnoreLengthsAndHeads) {
   for (const int32_t left : {1023, 40000, Window::kUnbounded}) {
     const Chunks decode = chunks_of(problem_with(1, HARKEN_INVARIANCE_TOKEN, {left, 0}), {.q_len = 1, .k_len = 700}, 8,
-                                    128, most_chunk_keys(true));
+                                    128, kMostFp16Keys);
     const Chunks prefill = chunks_of(problem_with(8, HARKEN_INVARIANCE_TOKEN, {left, 0}),
-                                     {.q_len = 90000, .k_len = 90000}, 4, 128, most_chunk_keys(true));
+                                     {.q_len = 90000, .k_len = 90000}, 4, 128, kMostFp16Keys);
     EXPECT_GT(decode.of_tile(700), 0);
     for (int32_t tile = 0; tile < 1000; ++tile) ASSERT_EQ(decode.of_tile(tile), prefill.of_tile(tile));
   }

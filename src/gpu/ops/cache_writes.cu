@@ -53,7 +53,7 @@ void GpuProvider::append(const Problem& problem, const Append& append, void* str
   // A wide pack is rotated whole or not at all, and its partners are in itself or in one other pack. The rotated
   // queries are contiguous, so they are aligned if the caller's are.
   const Rotary& rotary = append.rotary;
-  const int32_t span_bytes = (rotary.interleaved ? 2 * rotary.pairs : rotary.pairs) * float_bytes(problem.dtype);
+  const int32_t span_bytes = (rotary.interleaved ? 2 * rotary.pairs : rotary.pairs) * dtype_bytes(problem.dtype);
   const bool wide = span_bytes % kWideBytes == 0 &&
                     take_wide_packs(problem.dtype, {&append.q, &append.k, &append.v, &problem.k, &problem.v});
   const int64_t rows = count_head_rows(append.k) + count_head_rows(append.q);

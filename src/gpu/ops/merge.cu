@@ -2,7 +2,6 @@
 // without contraction, so swapping the two sides changes no bit.
 #include <cfloat>
 #include <cmath>
-#include <type_traits>
 
 #include "core/remainder.hpp"
 #include "gpu/ops/row_kernel.cuh"
@@ -31,26 +30,27 @@ class OutPack {
 #pragma unroll
     for (int i = 0; i < P::kColumns; ++i) {
       values[i] = pack.get(i);
-      if (kRefined)
-        values[i] = __uint_as_float(with_remainder<uint32_t>(__float_as_uint(values[i]), bytes.of[i], kIsFp16));
+      if constexpr (kRefined)
+        values[i] = __uint_as_float(
+            with_remainder<uint32_t>(__float_as_uint(values[i]), bytes.of[i], remainder_window<P::Type::value>()));
     }
   }
 
   __device__ void write(const float (&values)[P::kColumns]) const {
     P pack;
-    Bytes bytes;
+    Bytes bytes{};
 #pragma unroll
     for (int i = 0; i < P::kColumns; ++i) {
       pack.set(i, values[i]);
-      bytes.of[i] = static_cast<uint8_t>(remainder_on_top<uint32_t>(__float_as_uint(values[i]), kIsFp16) >> 24);
+      if constexpr (kRefined)
+        bytes.of[i] = static_cast<uint8_t>(
+            remainder_on_top<uint32_t>(__float_as_uint(values[i]), remainder_window<P::Type::value>()) >> 24);
     }
     pack_ = pack;
     if (kRefined) *bytes_ = bytes;
   }
 
  private:
-  static constexpr bool kIsFp16 = std::is_same_v<typename P::Type, Float16>;
-
   struct alignas(P::kColumns) Bytes {
     uint8_t of[P::kColumns];
   };

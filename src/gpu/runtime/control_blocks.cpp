@@ -144,11 +144,11 @@ Pools& pools() {
 
 }  // namespace
 
-ControlLease::ControlLease(cudaStream_t stream) : stream_(stream) {
+ControlLease::ControlLease(cudaStream_t stream, bool may_be_captured) : stream_(stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   Id id = 0, context_id = 0;
   cudaGraph_t graph = nullptr;
-  if (stream != nullptr && stream != cudaStreamLegacy) {
+  if (may_be_captured && stream != nullptr && stream != cudaStreamLegacy) {
     check(cudaStreamGetCaptureInfo(stream, &status, &id, &graph), "asking about a graph capture");
   }
   if (status == cudaStreamCaptureStatusInvalidated) check(cudaErrorStreamCaptureInvalidated, "capturing a graph");

@@ -13,7 +13,8 @@ struct ControlBlock;
 // A zeroed block for the launches that are queued on a stream of the current context while this lasts.
 class ControlLease {
  public:
-  explicit ControlLease(cudaStream_t stream);
+  // Asking CUDA about a capture takes time, which a caller who has asked already can save.
+  ControlLease(cudaStream_t stream, bool may_be_captured);
   ~ControlLease();
   ControlLease(const ControlLease&) = delete;
   ControlLease& operator=(const ControlLease&) = delete;

@@ -8,8 +8,9 @@ namespace {
 EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
   if (problem.ragged()) return {};
   const Sequence sequence = dense_sequence(problem, 0);
-  const Chunks chunks =
-      chunks_of(problem, sequence, problem.group_size(), tiling.keys, most_chunk_keys(problem.dtype == HARKEN_FLOAT16));
+  const uint32_t most_keys =
+      with_element(problem.dtype, [](auto type) { return Limits<decltype(type)>::kMostChunkKeys; });
+  const Chunks chunks = chunks_of(problem, sequence, problem.group_size(), tiling.keys, most_keys);
   if (chunks.covering(tiles_in_use(sequence, problem.window, tiling.keys)).size() > 1) return {};
   const uint32_t units = static_cast<uint32_t>(problem.sequences) * problem.k.heads;
   const uint32_t row_tiles = count_row_tiles(sequence.q_len, problem.group_size(), tiling.rows);

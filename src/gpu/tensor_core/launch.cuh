@@ -1,17 +1,9 @@
 // Starting a kernel that needs more than the default 48 KB of shared memory.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
 #include "gpu/runtime/platform.hpp"
 
 namespace harken::tensor_core {
-
-template <harken_dtype kType>
-using ElementOf = std::conditional_t<kType == HARKEN_FLOAT16, __half, __nv_bfloat16>;
 
 // On the current device, which is the problem's.
 template <auto kKernel, typename Params>

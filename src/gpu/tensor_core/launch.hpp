@@ -8,6 +8,7 @@
 #include "gpu/tensor_core/policies.hpp"
 #include "gpu/tensor_core/softmax/scoring.hpp"
 #include "gpu/tensor_core/split_kv/chunks.hpp"
+#include "gpu/tensor_core/types.hpp"
 
 namespace harken::tensor_core {
 
@@ -71,19 +72,6 @@ template <size_t kCount, typename Body>
 void with_index(size_t index, Body body) {
   if constexpr (kCount > 0) {
     index == kCount - 1 ? body(std::integral_constant<size_t, kCount - 1>{}) : with_index<kCount - 1>(index, body);
-  }
-}
-
-// Likewise with a type that tensor cores take.
-template <typename Body>
-void with_16_bit_type(harken_dtype dtype, Body body) {
-  switch (dtype) {
-    case HARKEN_FLOAT16:
-      return body(std::integral_constant<harken_dtype, HARKEN_FLOAT16>{});
-    case HARKEN_BFLOAT16:
-      return body(std::integral_constant<harken_dtype, HARKEN_BFLOAT16>{});
-    default:
-      return;
   }
 }
 

@@ -19,10 +19,10 @@ struct Piece {
   float values[8] = {};
 };
 
+template <typename Element>
 class PieceTensor {
  public:
-  PieceTensor(const Rows& rows, harken_dtype dtype)
-      : rows(rows), is_fp16_(dtype == HARKEN_FLOAT16), aligned_(is_aligned(rows)) {}
+  explicit PieceTensor(const Rows& rows) : rows(rows), aligned_(is_aligned(rows)) {}
 
   HARKEN_DEVICE Piece read(gpu::HeadRow place, int column) const {
     Bits bits = {};
@@ -34,7 +34,7 @@ class PieceTensor {
       if (!aligned_ && column + i < rows.columns) bits.bits[i] = from[i * rows.column_stride];
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) piece.values[i] = is_fp16_ ? gpu::Float16::decode(bits.bits[i]) : bits.get(i);
+    for (int i = 0; i < 8; ++i) piece.values[i] = bits.get(i);
     return piece;
   }
 
@@ -52,7 +52,8 @@ class PieceTensor {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const auto byte = static_cast<uint32_t>(bytes >> 8 * i);
-      piece.values[i] = __uint_as_float(with_remainder(__float_as_uint(piece.values[i]), byte, is_fp16_));
+      piece.values[i] =
+          __uint_as_float(with_remainder(__float_as_uint(piece.values[i]), byte, remainder_window<Element::value>()));
     }
     return piece;
   }
@@ -60,9 +61,10 @@ class PieceTensor {
   HARKEN_DEVICE void write(gpu::HeadRow place, int column, const Piece& piece) const {
     Bits bits;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float value = piece.values[i];
-      bits.bits[i] = is_fp16_ ? gpu::Float16::encode(value) : __bfloat16_as_ushort(__float2bfloat16(value));
+    for (int i = 0; i < 8; i += 2) {
+      const uint32_t pair = pack<Element>(piece.values[i], piece.values[i + 1]);
+      bits.bits[i] = static_cast<uint16_t>(pair);
+      bits.bits[i + 1] = static_cast<uint16_t>(pair >> 16);
     }
     uint16_t* to = address(place, column);
     if (aligned_) {
@@ -78,14 +80,14 @@ class PieceTensor {
   Rows rows;
 
  private:
-  using Bits = gpu::Pack<gpu::BFloat16>;
+  using Bits = gpu::Pack<gpu::Element<Element::value>>;
 
   HARKEN_DEVICE uint16_t* address(gpu::HeadRow place, int column) const {
     return static_cast<uint16_t*>(rows.data) + rows.offset(place.page, place.row, place.head) +
            column * rows.column_stride;
   }
 
-  bool is_fp16_, aligned_;
+  bool aligned_;
 };
 
 // A team is the power of two of threads that covers a row.

@@ -6,9 +6,15 @@
 
 namespace harken::tensor_core {
 
+Features TensorCoreProvider::features() const {
+  using enum Feature;
+  return {kFloat16,         kBFloat16,     kLse,         kPacked,   kSequsedK,  kPaged,       kValueTable,   kCache,
+          kCacheBatchIdx,   kCacheLeftpad, kRotary,      kCausal,   kWindow,    kSoftcap,     kAlibi,        kSink,
+          kTokenInvariance, kDropout,      kDropoutMask, kBackward, kRemainder, kLseGradient, kDeterministic};
+}
+
 Refusal TensorCoreProvider::refuses(const Problem& problem) const {
   if (Refusal reason = GpuProvider::refuses(problem)) return reason;
-  if (problem.dtype == HARKEN_FLOAT32) return "q has dtype float32; it takes bfloat16 and float16";
   if (const int64_t rows = int64_t{problem.q.pages} * problem.q.rows * problem.q.heads; rows > kMaxQueryRows) {
     return "q has " + std::to_string(rows) + " rows (tokens times heads); it takes up to " +
            std::to_string(kMaxQueryRows);
@@ -16,18 +22,13 @@ Refusal TensorCoreProvider::refuses(const Problem& problem) const {
   return std::nullopt;
 }
 
-void TensorCoreProvider::forward(const Problem& problem, const Resources& resources) const {
-  forward_with_dropout(problem, {}, resources);
-}
-
-void TensorCoreProvider::forward_with_dropout(const Problem& problem, const Dropout& dropout,
-                                              const Resources& resources) const {
+void TensorCoreProvider::forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const {
   const gpu::DeviceGuard guard(problem.device.index);
   if (!problem.out.empty()) {
     Resources complete = resources;
     std::optional<gpu::ControlLease> lease;
     if (complete.control == nullptr)
-      complete.control = lease.emplace(static_cast<gpu::Stream>(resources.stream)).memory();
+      complete.control = lease.emplace(static_cast<gpu::Stream>(resources.stream), resources.capture_id != 0U).memory();
     launch_forward(problem, dropout, complete);
   }
   if (!dropout.s_dmask.empty()) write_signed_weights(problem, dropout, resources.stream);

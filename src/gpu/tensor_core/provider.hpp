@@ -6,11 +6,15 @@
 
 namespace harken::tensor_core {
 
-class TensorCoreProvider : public gpu::GpuProvider, private Trainer {
+class TensorCoreProvider : public gpu::GpuProvider {
  public:
+  Features features() const override;
   Refusal refuses(const Problem& problem) const final;
-  void forward(const Problem& problem, const Resources& resources) const final;
-  const Trainer* trainer() const final { return this; }
+  void forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const final;
+  size_t backward_workspace_bytes(const Problem& problem, const Dropout& dropout,
+                                  const Gradients& gradients) const final;
+  void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
+                const Resources& resources) const final;
 
  protected:
   using GpuProvider::GpuProvider;
@@ -19,13 +23,6 @@ class TensorCoreProvider : public gpu::GpuProvider, private Trainer {
   virtual void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const = 0;
   virtual void launch_backward(const Backward& backward, gpu::Stream stream) const = 0;
   virtual BackwardTiling backward_tiling(const Problem& problem, bool general) const = 0;
-
- private:
-  void forward_with_dropout(const Problem& problem, const Dropout& dropout, const Resources& resources) const final;
-  size_t backward_workspace_bytes(const Problem& problem, const Dropout& dropout,
-                                  const Gradients& gradients) const final;
-  void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
-                const Resources& resources) const final;
 };
 
 // On the current device.

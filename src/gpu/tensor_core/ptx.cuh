@@ -1,13 +1,11 @@
 // Single PTX instructions that the NVIDIA kernels share. Shared memory is named by its 32-bit address.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cstdint>
 #include <type_traits>
 
 #include "gpu/elements.cuh"
+#include "gpu/tensor_core/types.hpp"
 
 #define HARKEN_DEVICE __device__ __forceinline__
 
@@ -70,7 +68,7 @@ HARKEN_DEVICE float min_keeping_nan(float x, float limit) {
 template <typename Element>
 HARKEN_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair;
-  if constexpr (std::is_same_v<Element, __half>) {
+  if constexpr (Limits<Element>::kIsFp16) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -80,7 +78,7 @@ HARKEN_DEVICE uint32_t pack(float low, float high) {
 
 template <typename Element>
 HARKEN_DEVICE float2 unpack(uint32_t pair) {
-  if constexpr (std::is_same_v<Element, __half>) {
+  if constexpr (Limits<Element>::kIsFp16) {
     return {gpu::Float16::decode(pair), gpu::Float16::decode(pair >> 16)};
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};

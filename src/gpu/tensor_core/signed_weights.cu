@@ -6,10 +6,11 @@
 namespace harken::tensor_core {
 namespace {
 
+template <typename Element>
 class QueryScores {
  public:
-  __device__ QueryScores(const Problem& problem, const PieceTensor& q, const PieceTensor& k, const Sequence& sequence,
-                         gpu::HeadRow place)
+  __device__ QueryScores(const Problem& problem, const PieceTensor<Element>& q, const PieceTensor<Element>& k,
+                         const Sequence& sequence, gpu::HeadRow place)
       : problem_(problem),
         k_(k),
         sequence_(sequence),
@@ -37,7 +38,7 @@ class QueryScores {
 
  private:
   const Problem& problem_;
-  const PieceTensor& k_;
+  const PieceTensor<Element>& k_;
   const Sequence sequence_;
   const Piece query_;
   const int32_t position_, kv_head_;
@@ -45,9 +46,10 @@ class QueryScores {
 };
 
 // What does not fit in an s_dmask that is too small is left out.
+template <typename Element>
 __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
-    signed_weights(const __grid_constant__ Problem problem, const Dropout dropout, const PieceTensor q,
-                   const PieceTensor k) {
+    signed_weights(const __grid_constant__ Problem problem, const Dropout dropout, const PieceTensor<Element> q,
+                   const PieceTensor<Element> k) {
   const Rows& s_dmask = dropout.s_dmask;
   const int64_t warps = int64_t{gridDim.x} * kPassThreads / 32;
   for (int64_t index = (int64_t{blockIdx.x} * kPassThreads + threadIdx.x) / 32; index < gpu::count_head_rows(s_dmask);
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     const Sequence sequence = resolve_sequence(problem, place.page);
     if (place.row >= sequence.q_len) continue;
 
-    const QueryScores scores(problem, q, k, sequence, place);
+    const QueryScores<Element> scores(problem, q, k, sequence, place);
     const RowMask mask(dropout, place.page, place.head, place.row);
     const Range visible = scores.visible();
     float largest = -kInfinity;
@@ -66,8 +68,7 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     for (int32_t key = visible.begin; key < smaller(visible.end, s_dmask.columns); ++key) {
       const float weight = expf(scores[key] - largest) * (mask.keeps(static_cast<uint32_t>(key)) ? 1 : -1);
       if (key % 32 != lane_index()) continue;
-      row[key * s_dmask.column_stride] =
-          problem.dtype == HARKEN_FLOAT16 ? gpu::Float16::encode(weight) : gpu::BFloat16::encode(weight);
+      row[key * s_dmask.column_stride] = gpu::Element<Element::value>::encode(weight);
     }
   }
 }
@@ -77,8 +78,10 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
 void write_signed_weights(const Problem& problem, const Dropout& dropout, void* stream) {
   Rows warp_wide = dropout.s_dmask;
   warp_wide.columns = kMaxHeadDim;
-  gpu::launch(signed_weights, blocks_for(warp_wide), kPassThreads, stream, problem, dropout,
-              PieceTensor(problem.q, problem.dtype), PieceTensor(problem.k, problem.dtype));
+  with_element(problem.dtype, [&]<typename Element>(Element) {
+    gpu::launch(signed_weights<Element>, blocks_for(warp_wide), kPassThreads, stream, problem, dropout,
+                PieceTensor<Element>(problem.q), PieceTensor<Element>(problem.k));
+  });
 }
 
 }  // namespace harken::tensor_core

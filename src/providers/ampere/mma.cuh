@@ -13,7 +13,7 @@ namespace harken::tensor_core::ampere {
 
 template <typename Element>
 HARKEN_DEVICE void multiply_add_8(float* sums, uint4 a, uint32_t b_low, uint32_t b_high) {
-  if constexpr (std::is_same_v<Element, __half>) {
+  if constexpr (Limits<Element>::kIsFp16) {
     HARKEN_MMA("f16");
   } else {
     HARKEN_MMA("bf16");

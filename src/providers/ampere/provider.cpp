@@ -41,7 +41,7 @@ class AmpereProvider final : public TensorCoreProvider {
     }
     const size_t chosen = choose_instance(kInstances, needs);
     const unsigned blocks = kInstances[chosen].policies.schedule == Schedule::kEvenBatch ? items : tiling.blocks;
-    with_16_bit_type(problem.dtype, [&](auto type) {
+    with_element(problem.dtype, [&](auto type) {
       with_index<kInstances.size()>(chosen, [&](auto instance) {
         ampere::launch_forward<type, instance>(choose_shape(kShapes, problem), params, blocks,
                                                static_cast<cudaStream_t>(resources.stream));
@@ -51,7 +51,7 @@ class AmpereProvider final : public TensorCoreProvider {
 
   void launch_backward(const Backward& backward, cudaStream_t stream) const override {
     const bool general = needs_general_backward(backward.problem, backward.dropout);
-    with_16_bit_type(backward.problem.dtype, [&](auto type) {
+    with_element(backward.problem.dtype, [&](auto type) {
       const auto launch = general ? ampere::launch_backward<type, true> : ampere::launch_backward<type, false>;
       launch(choose_backward_shape(kBackwardShapes, backward.problem), backward, stream);
     });

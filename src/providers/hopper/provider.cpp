@@ -33,7 +33,7 @@ bool try_short(const Problem& problem, const Shape& shape, const Resources& reso
   const Tiling tiling = {kConsumerRows, kShortTileKeys, own->head_dim, own->blocks * multiprocessors};
   const Params params(problem, {}, tiling, resources);
   if (params.even_batch.items == 0 || params.may_gather || params.q.box_rows == 0) return false;
-  with_16_bit_type(problem.dtype, [&](auto type) {
+  with_element(problem.dtype, [&](auto type) {
     launch_short<type>(own - kShortShapes.begin(), params, static_cast<cudaStream_t>(resources.stream));
   });
   return true;
@@ -64,7 +64,7 @@ class HopperProvider final : public TensorCoreProvider {
     const Params params(problem, dropout, tiling, resources);
     const uint32_t most_items = params.even_batch.items > 0 ? params.even_batch.items : UINT32_MAX;
     const auto blocks = smaller<uint32_t>(most_items, tiling.blocks);
-    with_16_bit_type(problem.dtype, [&](auto type) {
+    with_element(problem.dtype, [&](auto type) {
       with_index<kInstances.size()>(choose_instance(kInstances, params.narrowed(needs)), [&](auto instance) {
         hopper::launch_forward<type, instance>(index, params, blocks, static_cast<cudaStream_t>(resources.stream));
       });
@@ -73,7 +73,7 @@ class HopperProvider final : public TensorCoreProvider {
 
   void launch_backward(const Backward& backward, cudaStream_t stream) const override {
     const bool general = needs_general_backward(backward.problem, backward.dropout);
-    with_16_bit_type(backward.problem.dtype, [&](auto type) {
+    with_element(backward.problem.dtype, [&](auto type) {
       const auto launch = general ? hopper::launch_backward<type, true> : hopper::launch_backward<type, false>;
       launch(choose_backward_shape(kBackwardShapes, backward.problem), BackwardParams(backward), stream);
     });

@@ -62,7 +62,7 @@ HARKEN_DEVICE void pin(uint32_t (&values)[kCount]) {
 #define HARKEN_DEFINE_WGMMA(N)                                                                       \
   template <typename Element, Form kForm>                                                            \
   HARKEN_DEVICE void wgmma(float (&d)[N / 2], uint4 a, uint32_t b, uint32_t add) {                   \
-    if constexpr (std::is_same_v<Element, __half>) { HARKEN_WGMMA_OF_TYPE(N, "f16"); }               \
+    if constexpr (Limits<Element>::kIsFp16) { HARKEN_WGMMA_OF_TYPE(N, "f16"); }               \
     else { HARKEN_WGMMA_OF_TYPE(N, "bf16"); }                                                        \
   }
 // clang-format on

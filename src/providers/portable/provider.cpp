@@ -13,8 +13,16 @@ class PortableProvider final : public gpu::GpuProvider {
   const char* name() const override { return "portable"; }
   int rank() const override { return 20; }
   bool is_slow_fallback() const override { return true; }
+
+  Features features() const override {
+    using enum Feature;
+    return {kFloat16, kBFloat16,   kFloat32, kLse,           kPacked,       kSequsedK,
+            kPaged,   kValueTable, kCache,   kCacheBatchIdx, kCacheLeftpad, kRotary,
+            kCausal,  kWindow,     kSoftcap, kAlibi,         kSink,         kTokenInvariance};
+  }
+
   size_t workspace_bytes(const Problem& problem) const override { return portable::workspace_bytes(problem); }
-  void forward(const Problem& problem, const Resources& resources) const override {
+  void forward(const Problem& problem, const Dropout& /*dropout*/, const Resources& resources) const override {
     portable::forward(problem, resources);
   }
 };

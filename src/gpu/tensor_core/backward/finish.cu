@@ -28,7 +28,9 @@ HARKEN_DEVICE bool is_in_use(const Problem& problem, gpu::HeadRow key) {
 }
 
 // `factor` is 1, or NaN.
-__device__ void finish_keys(const Backward& backward, const PieceTensor& gradient, const Rows& sums, float factor) {
+template <typename Element>
+__device__ void finish_keys(const Backward& backward, const PieceTensor<Element>& gradient, const Rows& sums,
+                            float factor) {
   for_pieces(gradient.rows, [&](gpu::HeadRow place, int column) {
     const bool has_items = factor == 1 && is_in_use(backward.problem, place);
     if ((has_items && sums.data == nullptr) || column >= gradient.rows.columns) return;
@@ -42,6 +44,7 @@ __device__ void finish_keys(const Backward& backward, const PieceTensor& gradien
 }
 
 // By one block, in a fixed order.
+template <typename Element>
 __device__ float sum_sink_gradient(const Backward& backward, int32_t head) {
   __shared__ float sums[kPassThreads];
   const Problem& problem = backward.problem;
@@ -62,16 +65,18 @@ __device__ float sum_sink_gradient(const Backward& backward, int32_t head) {
     __syncthreads();
     sum += sums[threadIdx.x ^ width];
   }
-  return sum * (1 << weight_shift(problem.dtype == HARKEN_FLOAT16));
+  return sum * (1 << Limits<Element>::kWeightShift);
 }
 
-__global__ void __launch_bounds__(kPassThreads) finish(const __grid_constant__ Backward backward, const PieceTensor dq,
-                                                       const PieceTensor dk, const PieceTensor dv) {
+template <typename Element>
+__global__ void __launch_bounds__(kPassThreads, kPassBlocks)
+    finish(const __grid_constant__ Backward backward, const PieceTensor<Element> dq, const PieceTensor<Element> dk,
+           const PieceTensor<Element> dv) {
   const Problem& problem = backward.problem;
   const Gradients& gradients = backward.gradients;
   const float factor = backward.counters->has_fault != 0 ? __builtin_nanf("") : 1.0F;
   for (int64_t head = blockIdx.x; gradients.dsink != nullptr && head < problem.q.heads; head += gridDim.x) {
-    const float sum = sum_sink_gradient(backward, static_cast<int32_t>(head));
+    const float sum = sum_sink_gradient<Element>(backward, static_cast<int32_t>(head));
     if (threadIdx.x == 0) gradients.dsink[head * gradients.dsink_stride] = sum * factor;
   }
   Rows by_heads = dq.rows;  // Neighbouring teams take neighbouring rows, as the sums lie.
@@ -98,9 +103,11 @@ __global__ void __launch_bounds__(kPassThreads) finish(const __grid_constant__ B
 
 void finish_backward(const Backward& backward, void* stream) {
   const Gradients& gradients = backward.gradients;
-  const auto pieces = [&](const Rows& rows) { return PieceTensor(rows, backward.problem.dtype); };
-  gpu::launch(finish, larger(blocks_for(gradients.dq), blocks_for(gradients.dk)), kPassThreads, stream, backward,
-              pieces(gradients.dq), pieces(gradients.dk), pieces(gradients.dv));
+  with_element(backward.problem.dtype, [&]<typename Element>(Element) {
+    using Pieces = PieceTensor<Element>;
+    gpu::launch(finish<Element>, larger(blocks_for(gradients.dq), blocks_for(gradients.dk)), kPassThreads, stream,
+                backward, Pieces(gradients.dq), Pieces(gradients.dk), Pieces(gradients.dv));
+  });
 }
 
 }  // namespace harken::tensor_core

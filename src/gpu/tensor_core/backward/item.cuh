@@ -6,6 +6,9 @@
 
 namespace harken::tensor_core {
 
+template <typename Config>
+constexpr int32_t kMostSteps = Limits<typename Config::Element>::kMostSummedRows / Config::kRows;
+
 // By one thread. Only running blocks draw, and each takes its items in order, so the earliest item left never waits.
 template <typename Config>
 HARKEN_DEVICE BackwardItem draw_item(const Backward& backward) {
@@ -24,7 +27,8 @@ HARKEN_DEVICE BackwardItem draw_item(const Backward& backward) {
     tile = {static_cast<int32_t>(place.unit / heads), static_cast<int32_t>(place.unit % heads),
             static_cast<int32_t>(place.row_tile)};
   }
-  return backward_item(problem, tile, {Config::kRows, Config::kKeys, 0}, number % backward.parts, backward.parts);
+  return backward_item(problem, tile, {Config::kRows, Config::kKeys, 0}, number % backward.parts, backward.parts,
+                       kMostSteps<Config>);
 }
 
 // By one thread. `item` may be `last`, which before a block's first item is empty.
@@ -32,7 +36,7 @@ template <typename Config>
 HARKEN_DEVICE void write_next_item(const Backward& backward, const BackwardItem& last, BackwardItem& item) {
   if (last.has_continuation()) {
     item = last;
-    item.become_continuation(most_steps(backward.problem.dtype, Config::kRows));
+    item.become_continuation(kMostSteps<Config>);
   } else {
     item = draw_item<Config>(backward);
   }
@@ -97,8 +101,7 @@ HARKEN_DEVICE void store_key_gradient(const Backward& backward, const BackwardIt
                                       int column, float (&values)[kValues]) {
   const Rows& gradient = is_dk ? backward.gradients.dk : backward.gradients.dv;
   const Rows& sums = is_dk ? backward.dk_sums : backward.dv_sums;
-  const float factor =
-      is_dk ? backward.problem.scale : backward.dropout_gain / (1 << weight_shift(std::is_same_v<Element, __half>));
+  const float factor = is_dk ? backward.problem.scale : backward.dropout_gain / (1 << Limits<Element>::kWeightShift);
   const int lane = lane_index();
 #pragma unroll
   for (float& value : values) value *= factor;

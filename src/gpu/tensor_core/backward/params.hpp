@@ -10,14 +10,11 @@ namespace harken::tensor_core {
 
 // The statistics that each query of each head brings to a step, beside its rows of q and dout.
 enum RowStat : int {
-  kLseStat,       // In log2 units, finite, less weight_shift.
-  kDeltaStat,     // dout . out - dlse, over 2^weight_shift.
+  kLseStat,       // In log2 units, finite, less kWeightShift.
+  kDeltaStat,     // dout . out - dlse, over 2^kWeightShift.
   kDropoutStats,  // The two words of its RowMask, under dropout.
   kMostStats = kDropoutStats + 2
 };
-
-// Weights are 2^this times too large on the tensor cores, or those of a long row would be subnormal in fp16.
-HARKEN_HOST_DEVICE constexpr int weight_shift(bool is_fp16) { return is_fp16 ? 14 : 0; }
 
 // The backward kernel has two instances: one for a scale alone, and a general one with softcap, ALiBi and dropout.
 inline bool needs_general_backward(const Problem& problem, const Dropout& dropout) {

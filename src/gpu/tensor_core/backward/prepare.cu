@@ -8,7 +8,8 @@
 namespace harken::tensor_core {
 namespace {
 
-__global__ void copy_rows(const PieceTensor from, const PieceTensor to) {
+template <typename Element>
+__global__ void copy_rows(const PieceTensor<Element> from, const PieceTensor<Element> to) {
   for_pieces(to.rows, [&](gpu::HeadRow place, int column) { to.write(place, column, from.read(place, column)); });
 }
 
@@ -68,13 +69,14 @@ __device__ void list_key_tiles(const Backward& backward) {
   }
 }
 
+template <typename Element>
 __device__ void write_stats(const Backward& backward, gpu::HeadRow place, float dout_by_out) {
   const Problem& problem = backward.problem;
   const auto at = [&](const Rows& rows) {
     return static_cast<const float*>(rows.data)[rows.offset(place.page, place.row, place.head)];
   };
   const size_t row = static_cast<size_t>(place.page) * problem.q.rows + place.row;
-  const int shift = weight_shift(problem.dtype == HARKEN_FLOAT16);
+  const int shift = Limits<Element>::kWeightShift;
   const float lse = at(problem.lse), dlse = backward.gradients.dlse.data != nullptr ? at(backward.gradients.dlse) : 0;
   const bool is_blind = lse == -kInfinity;
   *backward.stat(kLseStat, place.head, row) = is_blind ? FLT_MAX : clamped(lse * kLog2E - shift, -FLT_MAX, FLT_MAX);
@@ -89,8 +91,10 @@ __device__ void write_stats(const Backward& backward, gpu::HeadRow place, float 
   *backward.stat(kDropoutStats + 1, place.head, row) = __uint_as_float(mask.salt());
 }
 
+template <typename Element>
 __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
-    prepare(const __grid_constant__ Backward backward, const PieceTensor out, const PieceTensor dout) {
+    prepare(const __grid_constant__ Backward backward, const PieceTensor<Element> out,
+            const PieceTensor<Element> dout) {
   if (blockIdx.x == 0) list_key_tiles(backward);
   for_pieces(out.rows, [&](gpu::HeadRow place, int column) {
     const Piece own_out = out.read_refined(backward.problem.out_remainder, place, column);
@@ -99,7 +103,7 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum = fmaf(own_out.values[i], own_dout.values[i], sum);
     sum = sum_over_team(out.rows, sum);
-    if (column == 0) write_stats(backward, place, sum);
+    if (column == 0) write_stats<Element>(backward, place, sum);
   });
 
   auto* const end = reinterpret_cast<float4*>(backward.counters);
@@ -112,16 +116,19 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
 }  // namespace
 
 void prepare_backward(const Backward& backward, const Problem& given, const Rows& given_dout, void* stream) {
-  const auto pieces = [&](const Rows& rows) { return PieceTensor(rows, given.dtype); };
-  const auto copy = [&](const Rows& from, const Rows& to) {
-    if (from.data != to.data) gpu::launch(copy_rows, blocks_for(to), kPassThreads, stream, pieces(from), pieces(to));
-  };
-  copy(given.q, backward.problem.q);
-  copy(given.k, backward.problem.k);
-  copy(given.v, backward.problem.v);
-  copy(given_dout, backward.gradients.dout);
-  gpu::launch(prepare, blocks_for(given.out), kPassThreads, stream, backward, pieces(given.out),
-              pieces(backward.gradients.dout));
+  with_element(given.dtype, [&]<typename Element>(Element) {
+    using Pieces = PieceTensor<Element>;
+    const auto copy = [&](const Rows& from, const Rows& to) {
+      if (from.data != to.data)
+        gpu::launch(copy_rows<Element>, blocks_for(to), kPassThreads, stream, Pieces(from), Pieces(to));
+    };
+    copy(given.q, backward.problem.q);
+    copy(given.k, backward.problem.k);
+    copy(given.v, backward.problem.v);
+    copy(given_dout, backward.gradients.dout);
+    gpu::launch(prepare<Element>, blocks_for(given.out), kPassThreads, stream, backward, Pieces(given.out),
+                Pieces(backward.gradients.dout));
+  });
 }
 
 }  // namespace harken::tensor_core

@@ -108,7 +108,7 @@ class ScoreGradients {
   }
 
  private:
-  static constexpr int kShift = weight_shift(std::is_same_v<Element, __half>);
+  static constexpr int kShift = Limits<Element>::kWeightShift;
 
   HARKEN_DEVICE auto lse_of(int group) const {
     return Config::kReadsLseEarly ? early_lse_[group] : stats_.read(kLseStat, 16 * group);

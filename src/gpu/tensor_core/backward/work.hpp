@@ -69,14 +69,9 @@ struct alignas(16) BackwardItem {
   }
 };
 
-// As in the forward pass, the tensor cores' truncation limits the terms of one sum: see most_chunk_keys. A gradient's
-// bound is wider, and has room for rounding the sum once more for each such run of rows.
-HARKEN_HOST_DEVICE constexpr int32_t most_steps(harken_dtype dtype, int32_t tile_rows) {
-  return (dtype == HARKEN_FLOAT16 ? 1 << 17 : 1 << 19) / tile_rows;
-}
-
+// An item takes at most `most_steps` of its share of the steps, and its continuations the rest.
 HARKEN_HOST_DEVICE BackwardItem backward_item(const Problem& problem, KeyTile tile, const BackwardTiling& tiling,
-                                              uint32_t part, uint32_t parts) {
+                                              uint32_t part, uint32_t parts, int32_t most_steps) {
   const Sequence sequence = resolve_sequence(problem, tile.sequence);
   const int32_t first_key = sequence.keys_in_use(problem.window).begin + tile.index * tiling.keys;
   const int32_t keys = smaller(sequence.k_len - first_key, tiling.keys);
@@ -93,7 +88,7 @@ HARKEN_HOST_DEVICE BackwardItem backward_item(const Problem& problem, KeyTile ti
   const int32_t own_begin = larger(own_end - share, begin);
   return {.sequence = sequence,
           .keys = {first_key, first_key + keys},
-          .steps = {larger(own_end - most_steps(problem.dtype, tiling.rows), own_begin), own_end},
+          .steps = {larger(own_end - most_steps, own_begin), own_end},
           .unmasked = keys == tiling.keys ? unmasked : Range{},
           .kv_head = tile.kv_head,
           .part = static_cast<int32_t>(part),

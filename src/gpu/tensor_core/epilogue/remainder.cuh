@@ -39,7 +39,9 @@ class RemainderRow {
 
   // The bytes of two sums, in the low half.
   HARKEN_DEVICE uint32_t pair(float low, float high) const {
-    const auto on_top = [&](float sum) { return remainder_on_top(__float_as_uint(__fmul_rn(sum, factor_)), kIsFp16); };
+    const auto on_top = [&](float sum) {
+      return remainder_on_top(__float_as_uint(__fmul_rn(sum, factor_)), remainder_window<Config::Element::value>());
+    };
     return __byte_perm(on_top(low), on_top(high), 0x73);
   }
 
@@ -58,8 +60,6 @@ class RemainderRow {
   }
 
  private:
-  static constexpr bool kIsFp16 = std::is_same_v<typename Config::Element, __half>;
-
   uint8_t* first_;
   int columns_;
   float factor_;

@@ -66,7 +66,7 @@ HARKEN_DEVICE Destination finish_row(const Launch& launch, const typename Config
 // Adding +0 gives every zero one sign, however many masked tiles the row walked.
 template <typename Config>
 HARKEN_DEVICE uint32_t normalised_pair(float low, float high, const Destination& to) {
-  if constexpr (std::is_same_v<typename Config::Element, __half>) {
+  if constexpr (Limits<typename Config::Element>::kIsFp16) {
     // Rounded weights can carry a mean of the largest values past them. A true infinity becomes NaN, not finite.
     const auto normalised = [&](float sum) { return __fmaf_rn(sum, to.factor, __fmul_rn(fabsf(sum), 0)); };
     return pack_finite_halves(normalised(low), normalised(high));

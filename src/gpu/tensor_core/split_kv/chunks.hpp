@@ -55,11 +55,8 @@ inline constexpr uint32_t kLeastTokenChunkKeys = 2048;
 // Tensor cores truncate as they accumulate, so where a column's values share a sign their sum is too small, by this
 // share for each key. A Hopper chip adds 16 products at a time. It cuts each to a quarter of the sum's last place and
 // the new sum to a whole one, which loses 16/8 + 3/8 places. A place averages 0.36 * 2^-23 of a steadily growing sum's
-// end.
+// end. Combines round to nearest, so a limit on a chunk's width keeps the loss under the type's bound in any row.
 inline constexpr float kLossPerKey = (16.0F / 8 + 3.0F / 8) / 16 * 0.36F * 0x1p-23F;
-
-// Combines round to nearest, so these widths keep that loss far under the type's bound, however long the row.
-HARKEN_HOST_DEVICE constexpr uint32_t most_chunk_keys(bool is_fp16) { return is_fp16 ? 1 << 14 : 1 << 15; }
 
 // About how many of a row's keys share a chunk with one of them, on average, if the sequence's keys end in the last of
 // `chunks` equal chunks.

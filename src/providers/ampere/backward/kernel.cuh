@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1) backward(const __grid_con
 template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const Backward& params, cudaStream_t stream) {
   with_index<kBackwardShapes.size()>(shape, [&](auto index) {
-    using Own = BackwardConfig<ElementOf<kType>, kBackwardShapes[index], kIsGeneral>;
+    using Own = BackwardConfig<Dtype<kType>, kBackwardShapes[index], kIsGeneral>;
     static_assert(sizeof(BackwardShared<Own>) <= kMaxSharedBytes);
     launch_with_shared<backward<Own>>(params, params.tiling.blocks, kBackwardThreads, sizeof(BackwardShared<Own>),
                                       stream);

@@ -26,7 +26,7 @@ struct Config : PolicyConfig<kPolicies> {
 
   static HARKEN_DEVICE int barrier_of_subtile(int /*subtile*/) { return 0; }
 
-  static constexpr uint32_t kMostChunkKeys = most_chunk_keys(std::is_same_v<Element, __half>);
+  static constexpr uint32_t kMostChunkKeys = Limits<Element>::kMostChunkKeys;
   using Item = tensor_core::Item<kSubtiles, kKeys>;
   using Scheduler = TileScheduler<kRows, kKeys, kMostChunkKeys, BatchSummary<kRows, kKeys, kWarps, false>>;
 };

@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) backward(const __grid_con
 template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream) {
   with_index<kBackwardShapes.size()>(shape, [&](auto index) {
-    using Own = BackwardConfig<ElementOf<kType>, backward_shape_of(index, kIsGeneral), kIsGeneral>;
+    using Own = BackwardConfig<Dtype<kType>, backward_shape_of(index, kIsGeneral), kIsGeneral>;
     static_assert(sizeof(BackwardShared<Own>) <= kMaxSharedBytes);
     launch_with_shared<backward<Own>>(params, params.tiling.blocks, Own::kThreads, sizeof(BackwardShared<Own>), stream);
   });

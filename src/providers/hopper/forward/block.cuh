@@ -42,7 +42,7 @@ struct Config : PolicyConfig<kPolicies>, WarpRoles<shape_of(kShapeIndex, kPolici
   // themselves.
   static constexpr bool kPingPong = kConsumers > 2;
   static constexpr bool kStoresMatrices = true;
-  static constexpr uint32_t kMostChunkKeys = most_chunk_keys(std::is_same_v<Element, __half>);
+  static constexpr uint32_t kMostChunkKeys = Limits<Element>::kMostChunkKeys;
   using Item = tensor_core::Item<kConsumers, kKeys>;
   using Summary = std::conditional_t<kDecodes, SortedBatchSummary<kRows, kKeys, kMostChunkKeys>,
                                      BatchSummary<kRows, kKeys, Config::kThreads / 32, !kAnyBatch>>;

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
 template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
   with_index<kShapes.size()>(shape, [&](auto index) {
-    using Own = Config<ElementOf<kType>, index, kInstances[kInstance].policies>;
+    using Own = Config<Dtype<kType>, index, kInstances[kInstance].policies>;
     static_assert(sizeof(Shared<Own>) <= kMaxSharedBytes);
     launch_with_shared<forward<Own>>(params, blocks, Own::kThreads, sizeof(Shared<Own>), stream);
   });

@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, Config::kBlocks)
 template <harken_dtype kType>
 void launch_short(size_t shape, const Params& params, cudaStream_t stream) {
   with_index<kShortShapes.size()>(shape, [&](auto index) {
-    using Config = ShortConfig<ElementOf<kType>, kShortShapes[index]>;
+    using Config = ShortConfig<Dtype<kType>, kShortShapes[index]>;
     constexpr int kBytes = sizeof(ShortShared<Config>);
     static_assert((kBytes + 1024) * Config::kBlocks <= kMaxSharedBytes + 1024);  // The driver keeps 1 KB a block.
     launch_with_shared<forward_short<Config>>(params, params.even_batch.items, kWarpgroupThreads, kBytes, stream);
