@@ -34,7 +34,7 @@ endforeach()
 # The platform with Moore Threads' policy, on a runtime that has only what MUSA 4 has.
 if(HARKEN_VENDOR STREQUAL "emulator")
   add_executable(musa_test ../emulator/musa/musa_test.cpp
-    ${PROJECT_SOURCE_DIR}/src/gpu/platform.cpp ${PROJECT_SOURCE_DIR}/src/gpu/device_guard.cpp)
+    ${PROJECT_SOURCE_DIR}/src/gpu/runtime/platform.cpp ${PROJECT_SOURCE_DIR}/src/gpu/runtime/device_guard.cpp)
   target_include_directories(musa_test PRIVATE ../emulator/musa ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(musa_test PRIVATE HARKEN_VENDOR_HEADER="gpu/runtime/vendors/musa.hpp" HARKEN_BUILT_ARCHS="mp_31")
   target_link_libraries(musa_test PRIVATE GTest::gtest_main)

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/sequence.hpp"
+#include "gpu/runtime/platform.hpp"
 
 namespace harken::gpu {
 

@@ -63,7 +63,7 @@ class VendorPlatform final : public Platform {
     check(HARKEN_RUNTIME(StreamSynchronize)(static_cast<Stream>(stream)), "waiting for the stream");
   }
 
-  void* borrow(int32_t device, void* stream, size_t bytes) const override {
+  void* borrow(int32_t device, [[maybe_unused]] void* stream, size_t bytes) const override {
     const DeviceGuard guard(device);
     void* memory = nullptr;
     check(HARKEN_RUNTIME(MallocAsync)(&memory, bytes, static_cast<Stream>(stream)), "borrowing scratch memory");
