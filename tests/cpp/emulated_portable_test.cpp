@@ -17,7 +17,7 @@ class Portable : public testing::TestWithParam<std::tuple<const char*, harken_dt
   std::pair<Values, Values> run(const Problem& problem, void* stream = nullptr) {
     return results(problem, [&](const Problem& whole) {
       std::vector<unsigned char> workspace(portable.workspace_bytes(whole), 0xff);
-      portable.forward(whole, {stream, nullptr, workspace.data()});
+      portable.forward(whole, {}, {stream, nullptr, workspace.data()});
     });
   }
   void check(const Problem& problem) { expect_right(problem, run(problem)); }
