@@ -79,6 +79,7 @@ lint: develop
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	$(call tidy,$(BUILD),$(filter-out $(call sources,$(EMULATED) plugins),$(call sources,'*.c' '*.cpp')))
 	$(CMAKE) -B $(BUILD)-lint/emulator $(EMULATOR) -DHARKEN_TESTS=ON
 	$(call tidy,$(BUILD)-lint/emulator,$(call sources,$(EMULATED)))
@@ -87,5 +88,5 @@ lint: develop
 
 $(VENV)/build-tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --upgrade cmake ninja scikit-build-core 'nanobind<4'
+	$(BIN)/pip install --upgrade cmake ninja scikit-build-core 'nanobind<4' apache-tvm-ffi
 	touch $@

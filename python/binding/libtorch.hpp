@@ -1,5 +1,5 @@
 // What DLPack does not carry of a PyTorch tensor, asked of the loaded PyTorch directly: its Python methods would add
-// microseconds to each call. Where a symbol or the layout is not as expected, harken/_frameworks.py does the same work.
+// microseconds to each call. Where a symbol or the layout is not as expected, harken/torch/_framework.py does it.
 #pragma once
 
 #include <dlfcn.h>

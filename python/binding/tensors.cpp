@@ -10,84 +10,74 @@
 #include <sstream>
 #include <string>
 
-#include "dlpack.hpp"
-#include "errors.hpp"
-#include "harken/harken.h"
+#include "core/message.hpp"
 #include "libtorch.hpp"
 
 namespace harken::python {
 namespace {
 
-template <typename... Parts>
-[[noreturn]] void refuse(const char* name, const Parts&... complaint) {
-  std::ostringstream message;
-  ((message << name << ' ') << ... << complaint);
-  fail(HARKEN_INVALID_ARGUMENT, message.str());
+[[noreturn]] void refuse_shape(const char* name, const DLTensor& tensor, const char* expected) {
+  fail_invalid(name, " has shape ", ShapeText{{tensor.shape, static_cast<size_t>(tensor.ndim)}}, "; expected ",
+               expected);
 }
 
-[[noreturn]] void refuse_shape(const char* name, const dlpack::Tensor& tensor, const char* expected) {
-  std::ostringstream shape;
-  for (int32_t axis = 0; axis < tensor.rank; ++axis) shape << (axis == 0 ? "" : ", ") << tensor.shape[axis];
-  refuse(name, "has shape [", shape.str(), "]; expected ", expected);
-}
-
-std::string type_name(dlpack::Type type) {
+std::string type_name(DLDataType type) {
   // DLPack's kinds in order. All later ones are narrow floats.
   static constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   std::ostringstream name;
-  name << (type.kind < kKinds.size() ? kKinds[type.kind] : "float");
-  if (type.kind != dlpack::kBool) name << int{type.bits};
+  name << (type.code < kKinds.size() ? kKinds[type.code] : "float");
+  if (type.code != kDLBool) name << int{type.bits};
   if (type.lanes != 1) name << 'x' << type.lanes;
   return name.str();
 }
 
-harken_dtype dtype_of(dlpack::Type type, const char* name, Use use) {
+harken_dtype dtype_of(DLDataType type, const char* name, FieldKind kind) {
   if (type.lanes == 1) {
-    if (type.kind == dlpack::kBfloat && type.bits == 16) return HARKEN_BFLOAT16;
-    if (type.kind == dlpack::kFloat && type.bits == 16) return HARKEN_FLOAT16;
-    if (type.kind == dlpack::kFloat && type.bits == 32) return HARKEN_FLOAT32;
-    if (type.kind == dlpack::kInt && type.bits == 32) return HARKEN_INT32;
-    if (type.kind == dlpack::kInt && type.bits == 64) return HARKEN_INT64;
-    if (type.kind == dlpack::kUint && type.bits == 8 && use == Use::kRemainder) return HARKEN_UINT8;
+    if (type.code == kDLBfloat && type.bits == 16) return HARKEN_BFLOAT16;
+    if (type.code == kDLFloat && type.bits == 16) return HARKEN_FLOAT16;
+    if (type.code == kDLFloat && type.bits == 32) return HARKEN_FLOAT32;
+    if (type.code == kDLInt && type.bits == 32) return HARKEN_INT32;
+    if (type.code == kDLInt && type.bits == 64) return HARKEN_INT64;
+    if (type.code == kDLUInt && type.bits == 8 && kind == FieldKind::kBytes) return HARKEN_UINT8;
   }
-  if (use == Use::kRemainder) refuse(name, "has dtype ", type_name(type), "; expected uint8");
-  refuse(name, "has dtype ", type_name(type), "; expected ",
-         use == Use::kIndices ? "int32 or int64" : "float16, bfloat16 or float32");
+  fail_invalid(name, " has dtype ", type_name(type), "; expected ",
+               kind == FieldKind::kBytes    ? "uint8"
+               : kind == FieldKind::kFloats ? "float16, bfloat16 or float32"
+                                            : "int32 or int64");
 }
 
-int64_t stride_of(const dlpack::Tensor& tensor, int32_t axis) {
+int64_t stride_of(const DLTensor& tensor, int32_t axis) {
   if (tensor.strides != nullptr) return tensor.strides[axis];
   int64_t stride = 1;
-  for (int32_t inner = axis + 1; inner < tensor.rank; ++inner) stride *= tensor.shape[inner];
+  for (int32_t inner = axis + 1; inner < tensor.ndim; ++inner) stride *= tensor.shape[inner];
   return stride;
 }
 
-// The whole of `source`, or its slice at `index` along `sliced_axis`.
-harken_tensor convert(const dlpack::Tensor& source, const char* name, Use use, int32_t sliced_axis = -1,
-                      int64_t index = 0) {
-  harken_tensor tensor{};
+// The whole of `source`, or its slice at `index` along `sliced_axis`. Sizes and strides past the rank are zero.
+void convert(const DLTensor& source, const char* name, FieldKind kind, harken_tensor& tensor,
+             int32_t sliced_axis = HARKEN_MAX_RANK + 1, int64_t index = 0) {
+  const bool is_sliced = sliced_axis < source.ndim;
+  const int64_t offset = is_sliced ? index * stride_of(source, sliced_axis) * (source.dtype.bits / 8) : 0;
+  tensor.data = source.data == nullptr ? nullptr : static_cast<std::byte*>(source.data) + source.byte_offset + offset;
+  tensor.dtype = dtype_of(source.dtype, name, kind);
+  tensor.device_type = source.device.device_type;
+  tensor.device_index = source.device.device_id;
+  tensor.rank = is_sliced ? source.ndim - 1 : source.ndim;
   tensor.name = name;
-  tensor.dtype = dtype_of(source.type, name, use);
-  tensor.device_type = source.device_type;
-  tensor.device_index = source.device_index;
-  auto offset = static_cast<int64_t>(source.byte_offset);
-  for (int32_t axis = 0; axis < source.rank; ++axis) {
-    if (axis == sliced_axis) {
-      offset += index * stride_of(source, axis) * (source.type.bits / 8);
-    } else {
-      tensor.shape[tensor.rank] = source.shape[axis];
-      tensor.strides[tensor.rank++] = stride_of(source, axis);
-    }
+  for (int32_t axis = 0; axis < HARKEN_MAX_RANK; ++axis) {
+    const int32_t from = axis < sliced_axis ? axis : axis + 1;
+    tensor.shape[axis] = from < source.ndim ? source.shape[from] : 0;
+    tensor.strides[axis] = from < source.ndim ? stride_of(source, from) : 0;
   }
-  if (source.data != nullptr) tensor.data = static_cast<std::byte*>(source.data) + offset;
-  return tensor;
 }
 
-const dlpack::Exchange* exchange_of(nb::handle framework) {
+const DLPackExchangeAPI* exchange_of(nb::handle framework) {
   const nb::object capsule = framework.attr(HARKEN_NAME("exchange"));
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
-  const auto* exchange = static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  return exchange->major == dlpack::kMajorVersion && exchange->view != nullptr ? exchange : nullptr;
+  const auto* exchange = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  return exchange->header.version.major == DLPACK_MAJOR_VERSION && exchange->dltensor_from_py_object_no_sync != nullptr
+             ? exchange
+             : nullptr;
 }
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
@@ -99,26 +89,18 @@ const Libtorch& libtorch_of(nb::handle tensor) {
 }
 
 // If so, Framework.check would find nothing to refuse in this PyTorch tensor.
-bool is_all_in_its_view(const Libtorch& libtorch, nb::handle object, const dlpack::Tensor& tensor) {
+bool is_all_in_its_view(const Libtorch& libtorch, nb::handle object, const DLTensor& tensor) {
   if (!libtorch.is_usable() || libtorch.is_neg(object)) return false;
   int64_t elements = 1;
-  for (int32_t axis = 0; axis < tensor.rank; ++axis) {
+  for (int32_t axis = 0; axis < tensor.ndim; ++axis) {
     if (tensor.shape[axis] == 0) return true;
     elements += (tensor.shape[axis] - 1) * stride_of(tensor, axis);
   }
   const uintptr_t first = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
-  return libtorch.has_memory(object, first, elements, tensor.type.bits / 8);
+  return libtorch.has_memory(object, first, elements, tensor.dtype.bits / 8);
 }
 
 }  // namespace
-
-void make_row_major(harken_tensor& tensor) {
-  uint64_t stride = 1;  // Unsigned, since the shape has not been validated yet and may overflow.
-  for (int32_t axis = tensor.rank - 1; axis >= 0; --axis) {
-    tensor.strides[axis] = static_cast<int64_t>(stride);
-    stride *= static_cast<uint64_t>(tensor.shape[axis]);
-  }
-}
 
 TensorReader::TensorReader(nb::handle framework_of, nb::handle q)
     : framework_of_(framework_of),
@@ -129,24 +111,24 @@ TensorReader::TensorReader(nb::handle framework_of, nb::handle q)
   if (exchange_ == nullptr) stream_ = PyLong_AsVoidPtr(framework_.attr("stream")(q).ptr());
 }
 
-harken_tensor TensorReader::read(nb::handle object, const char* name, Use use) {
-  const dlpack::Tensor source = view(object, name, use);
-  if (source.rank > HARKEN_MAX_RANK) refuse_shape(name, source, "at most 4 dimensions");
-  return convert(source, name, use);
+const harken_tensor& TensorReader::read(nb::handle object, const char* name, FieldKind kind, bool is_written) {
+  const DLTensor source = view(object, name, is_written);
+  if (source.ndim > HARKEN_MAX_RANK) refuse_shape(name, source, "at most 4 dimensions");
+  harken_tensor& tensor = add_description();
+  convert(source, name, kind, tensor);
+  return tensor;
 }
 
-harken_tensor TensorReader::read_optional(nb::handle object, const char* name, Use use) {
-  return object.is_none() ? harken_tensor{} : read(object, name, use);
-}
-
-void TensorReader::read_stack(nb::handle object, const char* name, const Stack& stack) {
-  const dlpack::Tensor source = view(object, name, Use::kValues);
+const harken_tensor* TensorReader::read_stack(nb::handle object, const char* name, bool is_written,
+                                              const Stack& stack) {
+  const DLTensor source = view(object, name, is_written);
   const int32_t axis = stack.rank - 3;
-  if (source.rank != stack.rank || source.shape[axis] != std::ssize(stack.parts)) {
+  if (source.ndim != stack.rank || source.shape[axis] != stack.parts) {
     refuse_shape(name, source, stack.layout);
   }
-  int64_t index = 0;
-  for (harken_tensor* part : stack.parts) *part = convert(source, name, Use::kValues, axis, index++);
+  for (int32_t part = 0; part < stack.parts; ++part)
+    convert(source, name, FieldKind::kFloats, add_description(), axis, part);
+  return &descriptions_[described_ - stack.parts];
 }
 
 void TensorReader::mark_written() const {
@@ -159,58 +141,58 @@ void TensorReader::mark_written() const {
   }
 }
 
-dlpack::Tensor TensorReader::view(nb::handle object, const char* name, Use use) {
+DLTensor TensorReader::view(nb::handle object, const char* name, bool is_written) {
   const nb::object framework = object.type().is(q_.type()) ? framework_ : framework_of_(object.type());
   const bool is_q = object.is(q_);
-  if (use == Use::kResult) written_.at(written_count_++) = object;
+  if (is_written) written_.at(written_count_++) = object;
   if (!object.type().is(plain_type_)) object = owners_.emplace_back(framework.attr("unwrap")(name, object));
-  if (exchange_ != nullptr && framework.is(framework_)) return view_directly(object, name, use, is_q);
-  return view_exported(framework, object, name, use);
+  if (exchange_ != nullptr && framework.is(framework_)) return view_directly(object, name, is_written, is_q);
+  return view_exported(framework, object, name, is_written);
 }
 
 // PyTorch's way in, with no Python code on the usual path.
-dlpack::Tensor TensorReader::view_directly(nb::handle object, const char* name, Use use, bool is_q) {
-  dlpack::Tensor tensor{};
-  if (exchange_->view(object.ptr(), &tensor) != 0) {
+DLTensor TensorReader::view_directly(nb::handle object, const char* name, bool is_written, bool is_q) {
+  DLTensor tensor{};
+  if (exchange_->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     PyErr_Clear();  // The slower way says what is wrong.
-    return view_exported(framework_, object, name, use);
+    return view_exported(framework_, object, name, is_written);
   }
   const Libtorch& libtorch = libtorch_of(object);
-  if (tensor.device_type == HARKEN_EXTENSION_DEVICE || !is_all_in_its_view(libtorch, object, tensor)) {
+  if (tensor.device.device_type == kDLExtDev || !is_all_in_its_view(libtorch, object, tensor)) {
     framework_.attr("check")(name, object);
   } else if (libtorch.requires_grad(object)) {
     framework_.attr(HARKEN_NAME("refuse_gradient"))(name, object);
   }
-  if (!is_q || tensor.device_type == HARKEN_CPU) return tensor;
-  if (tensor.device_type == HARKEN_EXTENSION_DEVICE) {  // The exchange knows only PyTorch's own devices.
+  if (!is_q || tensor.device.device_type == kDLCPU) return tensor;
+  if (tensor.device.device_type == kDLExtDev) {  // The exchange knows only PyTorch's own devices.
     stream_ = PyLong_AsVoidPtr(framework_.attr("stream")(object).ptr());
-  } else if (exchange_->current_stream(tensor.device_type, tensor.device_index, &stream_) != 0) {
+  } else if (exchange_->current_work_stream(tensor.device.device_type, tensor.device.device_id, &stream_) != 0) {
     throw nb::python_error();
   }
   return tensor;
 }
 
-dlpack::Tensor TensorReader::view_exported(nb::handle framework, nb::handle object, const char* name, Use use) {
-  if (use == Use::kResult) framework.attr("check_mutable")(name, object);
+DLTensor TensorReader::view_exported(nb::handle framework, nb::handle object, const char* name, bool is_written) {
+  if (is_written) framework.attr("check_mutable")(name, object);
   const nb::object exported = framework.attr("export")(name, object, nb::steal(PyLong_FromVoidPtr(stream_)));
   // Unconsumed, a capsule frees its tensor when it is dropped.
   PyObject* capsule = owners_.emplace_back(exported[0]).ptr();
-  dlpack::Tensor tensor{};
+  DLTensor tensor{};
   if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
-    tensor = *static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
+    tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"))->dl_tensor;
   } else if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
-    const auto* versioned = static_cast<dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
-    if (versioned->major != dlpack::kMajorVersion) {
-      refuse(name, "uses DLPack ", versioned->major, "; expected DLPack 1");
+    const auto* versioned = static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+    if (versioned->version.major != DLPACK_MAJOR_VERSION) {
+      fail_invalid(name, " uses DLPack ", versioned->version.major, "; expected DLPack 1");
     }
-    if (use == Use::kResult && (versioned->flags & (dlpack::kReadOnly | dlpack::kCopied)) != 0) {
-      refuse(name, "is read-only; expected a tensor that can be written in place");
+    if (is_written && (versioned->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0) {
+      fail_invalid(name, " is read-only; expected a tensor that can be written in place");
     }
-    tensor = versioned->tensor;
+    tensor = versioned->dl_tensor;
   } else {
-    refuse(name, "has a __dlpack__ that returned no DLPack capsule");
+    fail_invalid(name, " has a __dlpack__ that returned no DLPack capsule");
   }
-  if (is_true(exported[1])) tensor.type.kind = dlpack::kBfloat;
+  if (is_true(exported[1])) tensor.dtype.code = kDLBfloat;
   return tensor;
 }
 

@@ -1,69 +1,70 @@
-// Views of Python tensors. What differs between frameworks is in harken/_frameworks.py.
+// Views of Python tensors. What differs between frameworks is in their subclasses of harken._frameworks.Framework.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <vector>
 
-#include "dlpack.hpp"
+#include "core/call.hpp"
 #include "harken/harken.h"
 
 // An attribute's name, made once. A plain literal would be converted and hashed on every call.
 #define HARKEN_NAME(text)                                            \
-  [] {                                                               \
+  ([] {                                                              \
     static PyObject* const kName = PyUnicode_InternFromString(text); \
     return nanobind::handle(kName);                                  \
-  }()
+  }())
 
 namespace harken::python {
 
 namespace nb = nanobind;
 
-// kResult is written, and kRemainder is the bytes that are kept beside an `out`.
-enum class Use : uint8_t { kValues, kIndices, kResult, kRemainder };
-
 // Tensors stacked along the third axis from the end, as in qkv [..., 3, H, D].
 struct Stack {
-  std::span<harken_tensor* const> parts;
+  int32_t parts;
   int32_t rank;        // With that axis.
   const char* layout;  // For error messages.
 };
 
-void make_row_major(harken_tensor& tensor);
-
-// Reads the tensors of one call and keeps their views alive. The call runs on the stream of `q`, its first tensor.
+// Reads the tensors of one call and keeps their views and descriptions. The call runs on the stream of `q`, its first
+// tensor.
 class TensorReader {
  public:
   TensorReader(nb::handle framework_of, nb::handle q);
 
-  harken_tensor read(nb::handle object, const char* name, Use use);
-  harken_tensor read_optional(nb::handle object, const char* name, Use use);
-  void read_stack(nb::handle object, const char* name, const Stack& stack);
+  const harken_tensor& read(nb::handle object, const char* name, FieldKind kind, bool is_written = false);
+  // Returns the first part, which the others follow.
+  const harken_tensor* read_stack(nb::handle object, const char* name, bool is_written, const Stack& stack);
+  // Room for one that is not read.
+  harken_tensor& add_description() { return descriptions_.at(described_++); }
 
-  // Tells their frameworks that the tensors read as kResult have changed.
+  // Tells their frameworks that the tensors read as written have changed.
   void mark_written() const;
 
   nb::handle framework() const { return framework_; }
+  nb::handle first() const { return q_; }
   // Known once q has been read.
   void* stream() const { return stream_; }
 
  private:
-  dlpack::Tensor view(nb::handle object, const char* name, Use use);
-  dlpack::Tensor view_directly(nb::handle object, const char* name, Use use, bool is_q);
-  dlpack::Tensor view_exported(nb::handle framework, nb::handle object, const char* name, Use use);
+  DLTensor view(nb::handle object, const char* name, bool is_written);
+  DLTensor view_directly(nb::handle object, const char* name, bool is_written, bool is_q);
+  DLTensor view_exported(nb::handle framework, nb::handle object, const char* name, bool is_written);
 
   nb::handle framework_of_;
   nb::handle q_;
   nb::object framework_;
   nb::object plain_type_;
-  const dlpack::Exchange* exchange_ = nullptr;
+  const DLPackExchangeAPI* exchange_ = nullptr;
   void* stream_ = nullptr;
+  std::array<harken_tensor, kFieldCount> descriptions_;  // More than any call has tensors.
+  size_t described_ = 0;
   std::vector<nb::object> owners_;
-  std::array<nb::handle, 4> written_;  // No call has more: dq, dk, dv and dsink.
+  std::array<nb::handle, 8> written_;  // No call writes more.
   size_t written_count_ = 0;
 };
 

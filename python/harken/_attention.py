@@ -1,23 +1,44 @@
-"""FlashAttention-2's functions, with its order of arguments and its defaults."""
+"""FlashAttention-2's functions, with its order of arguments and its defaults. `by_name` writes their bodies."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
-from harken import _arguments, _native
-from harken._forward import NO_WINDOW, forward
+from harken import _arguments
+from harken._by_name import by_name
+from harken._fields import NO_WINDOW, Call
+from harken._native import CACHE, FORWARD
 
 Tensor: TypeAlias = Any  # PyTorch's, NumPy's or any DLPack producer's.
 Window: TypeAlias = Sequence[SupportsIndex]
 Invariance: TypeAlias = Literal["batch", "token", "none"]
 
 
-def _check_varlen(cu_seqlens_q: object, max_seqlen_q: object, max_seqlen_k: object) -> None:
-    if cu_seqlens_q is None or type(max_seqlen_q) is not int or type(max_seqlen_k) is not int:
-        _arguments.lengths("cu_seqlens_q", cu_seqlens_q)
-        _arguments.hint("max_seqlen_q", max_seqlen_q)
-        _arguments.hint("max_seqlen_k", max_seqlen_k)
+def _require_lengths(call: Call) -> None:
+    if call["cu_seqlens_q"] is None:
+        _arguments.lengths("cu_seqlens_q", None)
 
 
+def _unstack(call: Call) -> None:
+    """A stack travels in place of its first part, and `form` says how many parts it has."""
+    if "kv" in call:
+        call["k"], call["form"] = call.pop("kv"), 2
+    else:
+        call["q"], call["form"] = call.pop("qkv"), 3
+    if "cu_seqlens" in call:
+        _arguments.lengths("cu_seqlens", call["cu_seqlens"])
+        _arguments.hint("max_seqlen", call["max_seqlen"])
+        call["cu_seqlens_q"] = call.pop("cu_seqlens")
+        call["max_seqlen_q"] = call["max_seqlen_k"] = call.pop("max_seqlen")
+    elif "cu_seqlens_q" in call:
+        _require_lengths(call)
+
+
+def _split_cache_seqlens(call: Call) -> None:
+    if "cache_seqlens" in call and type(call["cache_seqlens"]) is not type(call["q"]):
+        call["cache_seqlens"], call["cache_seqlen"] = _arguments.cache_lengths(call["cache_seqlens"])
+
+
+@by_name(FORWARD)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -63,14 +84,9 @@ def flash_attn_func(
         InvalidArgument: The call is wrong.
         Unsupported: No provider can run it.
     """
-    return forward(
-        _native.forward, 0,
-        (q, k, v, out, alibi_slopes, learnable_sink, None, None, None, None, None),
-        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs,
-        return_softmax_lse, invariance, provider,
-    )  # fmt: skip
 
 
+@by_name(FORWARD, _require_lengths)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -113,16 +129,9 @@ def flash_attn_varlen_func(
         seqused_k: [B]: each sequence's number of keys, in place of the differences of `cu_seqlens_k`.
         v_block_table: [B, width]: the pages of v, if they are not those of k.
     """
-    _check_varlen(cu_seqlens_q, max_seqlen_q, max_seqlen_k)
-    return forward(
-        _native.forward, 0,
-        (q, k, v, out, alibi_slopes, learnable_sink, block_table, v_block_table,
-         cu_seqlens_q, cu_seqlens_k, seqused_k, max_seqlen_q, max_seqlen_k),
-        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs,
-        return_softmax_lse, invariance, provider,
-    )  # fmt: skip
 
 
+@by_name(FORWARD, _unstack)
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -141,14 +150,9 @@ def flash_attn_qkvpacked_func(
     provider: str | None = None,
 ) -> Any:
     """`flash_attn_func` on the three slices of qkv [B, S, 3, H, D]."""
-    return forward(
-        _native.forward, 3,
-        (qkv, None, None, out, alibi_slopes, learnable_sink, None, None, None, None, None),
-        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs,
-        return_softmax_lse, invariance, provider,
-    )  # fmt: skip
 
 
+@by_name(FORWARD, _unstack)
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -168,14 +172,9 @@ def flash_attn_kvpacked_func(
     provider: str | None = None,
 ) -> Any:
     """`flash_attn_func` on the two slices of kv [B, Sk, 2, Hkv, D]."""
-    return forward(
-        _native.forward, 2,
-        (q, kv, None, out, alibi_slopes, learnable_sink, None, None, None, None, None),
-        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs,
-        return_softmax_lse, invariance, provider,
-    )  # fmt: skip
 
 
+@by_name(FORWARD, _unstack)
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -196,17 +195,9 @@ def flash_attn_varlen_qkvpacked_func(
     provider: str | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` on the three slices of qkv [total, 3, H, D]."""
-    _arguments.lengths("cu_seqlens", cu_seqlens)
-    _arguments.hint("max_seqlen", max_seqlen)
-    return forward(
-        _native.forward, 3,
-        (qkv, None, None, out, alibi_slopes, learnable_sink, None, None,
-         cu_seqlens, None, None, max_seqlen, max_seqlen),
-        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs,
-        return_softmax_lse, invariance, provider,
-    )  # fmt: skip
 
 
+@by_name(FORWARD, _unstack)
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -230,16 +221,9 @@ def flash_attn_varlen_kvpacked_func(
     provider: str | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` on the two slices of kv [total_k, 2, Hkv, D]."""
-    _check_varlen(cu_seqlens_q, max_seqlen_q, max_seqlen_k)
-    return forward(
-        _native.forward, 2,
-        (q, kv, None, out, alibi_slopes, learnable_sink, None, None,
-         cu_seqlens_q, cu_seqlens_k, None, max_seqlen_q, max_seqlen_k),
-        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs,
-        return_softmax_lse, invariance, provider,
-    )  # fmt: skip
 
 
+@by_name(CACHE, _split_cache_seqlens)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -277,8 +261,8 @@ def flash_attn_with_kvcache(
         v_cache: As k_cache, with Dv columns.
         k: [B, Snew, Hkv, D], stored from position `cache_seqlens` on.
         v: As k, with Dv columns.
-        rotary_cos: [positions, pairs]: turns the first 2 * pairs columns of k and q. Key t turns by position
-            `cache_seqlens + t`. So does query t if the call is causal or windowed, and else by `cache_seqlens`.
+        rotary_cos: [positions, pairs]: RoPE on the first 2 * pairs columns of k and q. Key t has position
+            `cache_seqlens + t`. So has query t if the call is causal or windowed, and else `cache_seqlens`.
         rotary_sin: As rotary_cos.
         cache_seqlens: [B], or one int for all: each request's length before the call. None means a full cache. A
             negative one marks a padding request, which stores nothing and returns zeros.
@@ -289,14 +273,3 @@ def flash_attn_with_kvcache(
         num_splits: A hint, which never changes the result.
         v_block_table: [B, width]: the pages of v_cache, if they are not those of k_cache.
     """
-    if type(cache_seqlens) is not type(q):
-        cache_seqlens = _arguments.cache_lengths(cache_seqlens)
-    if type(num_splits) is not int or type(rotary_interleaved) is not bool:
-        _arguments.hint("num_splits", num_splits)
-        rotary_interleaved = _arguments.flag("rotary_interleaved", rotary_interleaved)
-    return forward(
-        _native.kvcache, rotary_interleaved,
-        (q, k_cache, v_cache, out, alibi_slopes, learnable_sink, block_table, v_block_table,
-         k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad),
-        0.0, softmax_scale, causal, window_size, softcap, False, False, return_softmax_lse, invariance, provider,
-    )  # fmt: skip

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from harken import _attention, _native
+from harken._dispatch import DryRun
 from harken._errors import InvalidArgument, Unsupported
-from harken._forward import DryRun
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
-"""The operations that engines use beside attention, under vLLM's names."""
+"""The operations that engines use beside attention, under vLLM's names. `by_name` writes their bodies."""
 
-from typing import cast
+# mypy: disable-error-code="empty-body"
 
-from harken import _arguments, _native
 from harken._attention import Tensor
-from harken._frameworks import framework_of
-from harken._traced import is_traced
+from harken._by_name import by_name
+from harken._native import MERGE, SCATTER
 
 
+@by_name(SCATTER)
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -28,16 +28,9 @@ def reshape_and_cache_flash(
             the pool raises on the CPU and writes nothing on a GPU.
         provider: A name from `providers()`, to use that provider or fail.
     """
-    name = None if provider is None else _arguments.provider(provider)
-    tensors = (key, value, key_cache, value_cache, slot_mapping)
-    if is_traced(key, tensors):
-        from harken.torch import _tracing  # It imports PyTorch.
-
-        _tracing.scatter(tensors, name)
-    else:
-        _native.scatter(framework_of, tensors, name)
 
 
+@by_name(MERGE)
 def merge_attn_states(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, provider: str | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -50,14 +43,3 @@ def merge_attn_states(
         lse_b: As lse_a.
         provider: A name from `providers()`, to use that provider or fail.
     """
-    name = None if provider is None else _arguments.provider(provider)
-    states = (out_a, lse_a, out_b, lse_b)
-    if is_traced(out_a, states):
-        from harken.torch import _tracing  # It imports PyTorch.
-
-        return _tracing.merge(states, name)
-    if framework_of(type(out_a)).records(*states):
-        from harken._autograd import Merge  # It imports PyTorch.
-
-        return cast(tuple[Tensor, Tensor], Merge.apply(name, *states))
-    return _native.merge(framework_of, states, name)

@@ -4,25 +4,22 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from harken import _arguments, _native
-from harken._autograd import first_order
-from harken._backward import Attention, Results, merge_remainders
 from harken._errors import InvalidArgument, Unsupported
-from harken._forward import Options
+from harken._fields import Call
 from harken._frameworks import framework_of
 from harken._operations import merge_attn_states
-from harken._traced import is_traced
-from harken._watched import is_transforming
-from harken.torch import _operators, _tracing
+from harken.torch import _passes, _schemas
+from harken.torch._autograd import ATTENTION, first_order
+from harken.torch._framework import IN_OPERATOR
+from harken.torch._watching import is_traced, is_transforming
 
 __all__ = ["context_parallel_attention"]
-
-_State = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # out, lse and out's remainder.
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -54,41 +51,37 @@ def context_parallel_attention(
     for name, tensor in (("q", q), ("k", k), ("v", v), ("cu_seqlens", q if cu_seqlens is None else cu_seqlens)):
         if not isinstance(tensor, torch.Tensor):
             raise InvalidArgument(f"{name} is of type {type(tensor).__name__}; expected a PyTorch tensor")
-        framework_of(torch.Tensor).refuse_tangent(name, tensor)
+        IN_OPERATOR.refuse_tangent(name, tensor)
     if is_transforming():
         raise Unsupported("context_parallel_attention cannot run under a transform of torch.func")
     if not dist.is_initialized() or dist.get_rank(group) < 0:
         raise InvalidArgument("group does not hold this process; call torch.distributed.init_process_group first")
-    scale = None if softmax_scale is None else _arguments.number("softmax_scale", softmax_scale)
-    options = Options(scale, _arguments.number("softcap", softcap), _arguments.flag("causal", causal), wants_lse=True)
-    provider = None if provider is None else _arguments.provider(provider)
-    attention = Attention(options, provider, _arguments.flag("deterministic", deterministic))
+    options = {"softmax_scale": softmax_scale, "softcap": softcap, "causal": causal}
+    options = _arguments.checked(options | {"provider": provider, "deterministic": deterministic})
     ring = _Ring(group, dist.get_rank(group), dist.get_world_size(group))
-    framework = framework_of(torch.Tensor)
-    q, k, v = framework.autocast(q, k, v)
-    needs_gradient = framework.records(q, k, v)
+    inputs = IN_OPERATOR.autocast({"q": q, "k": k, "v": v})
+    q, k, v = inputs.values()
+    needs_gradient = IN_OPERATOR.records(inputs, ATTENTION.inputs)
 
     # Reading values means waiting for a GPU.
     if q.is_cpu or os.environ.get("HARKEN_CHECK") == "1":
-        settings = {name: getattr(options, name) for name in ("softmax_scale", "softcap", "causal")}
-        settings |= {"provider": provider, "deterministic": attention.deterministic, "requires_grad": needs_gradient}
+        settings = options | {"requires_grad": needs_gradient}
         _check_ranks_agree(ring, q, k, v, cu_seqlens, settings)
         if cu_seqlens is not None and cu_seqlens.ndim == 1 and q.ndim > 0:
             _check_starts(cu_seqlens, ring.size * len(q))
-    whole = (q, k, v, None, None, None, None, None, cu_seqlens, cu_seqlens, None, None, None)
+    options["return_softmax_lse"] = True
+    whole = options | inputs | {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
     with torch.no_grad():
-        _native.forward(framework_of, whole, options, provider, True)
-        if needs_gradient:
-            attention.require_backward(whole)
-        # Without gradients too, so that they change no bit of the result.
-        has_backward = needs_gradient or (ring.size > 1 and attention.has_backward(whole))
+        _native.choose(framework_of, _native.FORWARD, whole | {"will_train": needs_gradient})
+        # Remainders are kept without gradients too, so that those change no bit of the result.
+        options["will_train"] = needs_gradient or (ring.size > 1 and _can_train(whole))
     if q.shape[:-2] != k.shape[:-2]:
         raise InvalidArgument(f"k has shape {list(k.shape)} but q has shape {list(q.shape)}; expected the same tokens")
 
     if cu_seqlens is None:
         cu_seqlens = torch.arange(len(q) + 1, device=q.device) * (q.shape[1] * ring.size)
     rows = (x.flatten(0, -3) for x in (q, k, v))
-    out: torch.Tensor = _RingAttention.apply(ring, attention, has_backward, cu_seqlens, *rows)
+    out: torch.Tensor = _RingAttention.apply(ring, options, cu_seqlens, *rows)
     return out.view(*q.shape[:-1], v.shape[-1])
 
 
@@ -123,9 +116,7 @@ class _Ring:
         ]
         return _Transfer(received, sent, dist.batch_isend_irecv(operations))
 
-    def steps(
-        self, causal: bool, cu_seqlens: torch.Tensor, q: torch.Tensor, *keys: torch.Tensor
-    ) -> Iterator[tuple[Any, ...]]:
+    def steps(self, causal: bool, cu_seqlens: torch.Tensor, q: torch.Tensor, *keys: torch.Tensor) -> Iterator[Call]:
         """The tensors of a packed call on each rank's keys in turn. The next keys travel while the caller works."""
         q_starts = self._starts(cu_seqlens, self.rank)
         for step in range(self.size):
@@ -134,7 +125,8 @@ class _Ring:
             k_starts = self._starts(cu_seqlens, owner)
             # Row i sees a later rank's rows up to i - 1, and the others' up to i. Masks align at the last key in use.
             used = (q_starts[1:] - int(owner > self.rank) - k_starts[:-1]).clamp(min=0) if causal else None
-            yield q, *keys, None, None, None, None, None, q_starts, k_starts, used, None, None
+            lengths = {"cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts, "seqused_k": used}
+            yield {"q": q, "k": keys[0], "v": keys[1], **lengths}
             keys = tuple(transfer.wait())
 
     def _starts(self, cu_seqlens: torch.Tensor, rank: int) -> torch.Tensor:
@@ -142,52 +134,52 @@ class _Ring:
         return (cu_seqlens.long() + (self.size - 1 - rank)) // self.size
 
 
-def _attend(attention: Attention, tensors: tuple[Any, ...], has_remainder: bool) -> _State:
-    if has_remainder:
-        results, remainder = attention.forward_with_remainder(tensors)
-    elif is_traced(tensors[0]):
-        results, remainder = _tracing.forward_pass(tensors, attention.options, attention.provider, False, False)
-    else:
-        results, remainder = attention.forward(tensors), None
-    return results.out, results.lse, remainder
+def _can_train(call: Call) -> bool:
+    try:
+        _native.choose(framework_of, _native.FORWARD, call | {"will_train": True})
+    except Unsupported:
+        return False
+    return True
 
 
-def _merge(a: _State, b: _State, provider: str | None) -> _State:
+def _merge(a: Call, b: Call, provider: str | None) -> Call:
     """Rounding errors must not grow with the number of ranks, so results without remainders are merged in float32."""
-    if a[2] is None:
-        return *merge_attn_states(a[0].float(), a[1], b[0].float(), b[1], provider=provider), None
-    states = (*a[:2], *b[:2], a[2], b[2])
-    if is_traced(a[0]):
-        return cast(_State, _operators.merge_with_remainders(*states, provider))
-    return merge_remainders(framework_of, states, provider)
+    if "out_remainder" not in a:
+        out, lse = merge_attn_states(a["out"].float(), a["lse"], b["out"].float(), b["lse"], provider=provider)
+        return {"out": out, "lse": lse}
+    call: Call = {"provider": provider}
+    for side, part in (("a", a), ("b", b)):
+        call |= {f"out_{side}": part["out"], f"lse_{side}": part["lse"], f"out_{side}_remainder": part["out_remainder"]}
+    if is_traced(a["out"], call):
+        return _schemas.merge_with_remainders(call)
+    return _native.run(framework_of, _native.MERGE, call)
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ring: _Ring, attention: Attention, has_remainder: bool, *inputs: Any) -> torch.Tensor:
-        """Only a provider with a backward pass writes remainders."""
-        parts = (_attend(attention, step, has_remainder) for step in ring.steps(attention.options.causal, *inputs))
-        out, lse, remainder = functools.reduce(lambda a, b: _merge(a, b, attention.provider), parts)
-        out = out.to(inputs[1].dtype)
-        ctx.ring, ctx.attention = ring, attention
-        ctx.save_for_backward(out, lse, remainder, *inputs)
+    def forward(ctx: Any, ring: _Ring, options: Call, *inputs: Any) -> torch.Tensor:
+        parts = (_passes.forward(options | step) for step in ring.steps(options["causal"], *inputs))
+        results = functools.reduce(lambda a, b: _merge(a, b, options["provider"]), parts)
+        out: torch.Tensor = results["out"].to(inputs[1].dtype)
+        ctx.ring, ctx.options = ring, options
+        ctx.save_for_backward(out, results["lse"], results.get("out_remainder"), *inputs)
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, dout: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         out, lse, remainder, *inputs = saved
+        call = ctx.options | {"out": out, "lse": lse, "out_remainder": remainder, "dout": dout}
         dq, sums = torch.zeros_like(inputs[1], dtype=torch.float32), None
         # The sums of dk and dv follow their keys one step behind, and the last step brings them home.
-        for tensors in ctx.ring.steps(ctx.attention.options.causal, *inputs):
-            part = ctx.attention.backward(tensors, Results(out, lse), dout, None, remainder)
-            dq += part.q
-            dk, dv = (
-                (part.k.float(), part.v.float()) if sums is None else map(torch.Tensor.add_, sums.wait(), part[1:3])
-            )
+        for step in ctx.ring.steps(call["causal"], *inputs):
+            part = _passes.backward(call | step)
+            dq += part["q"]
+            dk, dv = part["k"], part["v"]
+            dk, dv = (dk.float(), dv.float()) if sums is None else map(torch.Tensor.add_, sums.wait(), (dk, dv))
             sums = ctx.ring.pass_on((dk, dv))
         assert sums is not None
-        return None, None, None, None, dq, *sums.wait()
+        return None, None, None, dq, *sums.wait()
 
 
 def _check_ranks_agree(

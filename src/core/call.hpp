@@ -42,7 +42,7 @@ constexpr FieldType<kKind> default_value(const char* name) {
   }
 }
 
-// These three expand a row: to a member, to a Field, and to a call of `visit(field, call.member)`.
+// These three expand a row: to a member of Call, to a Field, and to a visit of both.
 #define HARKEN_MEMBER(name, kind, ...) FieldType<FieldKind::kind> name = default_value<FieldKind::kind>(#name);
 #define HARKEN_ROW(name, kind, readers, writers, gradient, ...)     \
   inline constexpr Field name = {#name,   FieldKind::kind, readers, \

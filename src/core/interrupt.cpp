@@ -9,8 +9,11 @@ Interrupt no_interrupt;  // NOLINT(bugprone-throwing-static-initialization): non
 bool Interrupt::is_requested() {
   constexpr std::chrono::milliseconds kPause(100);  // Asking may mean waiting for Python's lock.
   if (requested_) return true;
-  if (!is_possible() || std::this_thread::get_id() != caller_ || Clock::now() < next_question_) return false;
-  if (next_question_ != Clock::time_point() && ask_(argument_) != 0) requested_ = true;
+  if (!is_possible() || std::this_thread::get_id() != caller_) return false;
+  if (next_question_ != Clock::time_point()) {
+    if (Clock::now() < next_question_) return false;
+    requested_ = ask_(argument_) != 0;
+  }
   next_question_ = Clock::now() + kPause;
   return requested_;
 }

@@ -11,7 +11,7 @@ import harken
 from contract.calls import NAN, TRAINING_PROVIDERS, Target
 from contract.instruction_sets import instruction_sets
 from harken import _native
-from harken._frameworks import PyTorch
+from harken.torch._framework import PyTorch
 
 if find_spec("harken_torch"):
     import harken_torch  # noqa: F401

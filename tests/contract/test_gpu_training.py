@@ -82,7 +82,9 @@ def test_each_replay_of_a_graph_has_a_fresh_mask_in_both_passes(gpu_trainer):
 
 
 def test_the_mask_is_the_one_that_the_cpu_finds(gpu_trainer, monkeypatch):
-    monkeypatch.setattr("harken._frameworks.PyTorch.draw_seed", lambda _, q: torch.tensor([5, -7], device=q.device))
+    monkeypatch.setattr(
+        "harken.torch._framework.PyTorch.draw_seed", lambda _, q: torch.tensor([5, -7], device=q.device)
+    )
     call = packed(random_batch(gpu_trainer, dropout_p=0.5)) | {"return_attn_probs": True}
     on_cpu = replace(gpu_trainer, provider="reference", device="cpu")
     masks = [harken.flash_attn_varlen_func(**to_device(on, call))[2].signbit().cpu() for on in (gpu_trainer, on_cpu)]

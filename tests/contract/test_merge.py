@@ -9,7 +9,7 @@ import harken
 from contract.calls import INF, NAN, dense, fetch, launch, packed, random_batch, same_bits, seeded, sinks, to_device
 from contract.formula import assert_right
 from contract.strides import STRIDES, restrided
-from harken._backward import merge_remainders
+from harken import _native
 from harken._frameworks import framework_of
 
 
@@ -118,7 +118,9 @@ def test_a_merge_with_remainders_keeps_seven_more_bits(target, dtype, columns):
     lse = torch.randn(2, 3, 5, generator=seeded(1))
     (out_a, remainder_a), (out_b, remainder_b) = (with_remainder(x, dtype) for x in exact)
     states = [x.to(target.device) for x in (out_a, lse[0], out_b, lse[1], remainder_a, remainder_b)]
-    out, _, remainder = merge_remainders(framework_of, states, target.provider)
+    call = dict(zip(("out_a", "lse_a", "out_b", "lse_b", "out_a_remainder", "out_b_remainder"), states, strict=True))
+    results = _native.run(framework_of, _native.MERGE, call | {"provider": target.provider})
+    out, remainder = results["out"], results["out_remainder"]
     want_out, want_remainder = with_remainder((exact * lse.softmax(0).mT[..., None]).sum(0), dtype)
     assert (out.cpu().view(torch.int16) - want_out.view(torch.int16)).abs().max() <= 1
     assert (remainder.cpu() - want_remainder).view(torch.int8).abs().max() <= 1

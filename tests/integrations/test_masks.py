@@ -11,8 +11,7 @@ from transformers import AttentionInterface
 from transformers.masking_utils import create_causal_mask
 
 import harken
-from harken.integrations import _layout
-from harken.integrations.transformers import register
+from harken.integrations.transformers import _layout, register
 from integrations.models import Target, assert_matches_eager, padding_mask, random_tokens, tiny
 
 

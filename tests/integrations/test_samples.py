@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, DynamicCache
 
-from harken.integrations import _samples
+from harken.integrations.transformers import _samples
 from integrations import models
 from integrations.models import Target, assert_matches_eager, gradients, padding_mask, random_tokens
 

@@ -75,7 +75,7 @@ def test_pytorchs_switch_makes_the_backward_pass_deterministic(qkv, watcher, mon
     with watcher():
         out = harken.flash_attn_qkvpacked_func(qkv).sum()
         asked = []
-        monkeypatch.setattr(_native, "backward", lambda *arguments: asked.append(arguments[-1][8]))
+        monkeypatch.setattr(_native, "run", lambda *call: asked.append(call[-1].get("deterministic", False)))
         try:
             for mode in (True, False):
                 torch.use_deterministic_algorithms(mode)

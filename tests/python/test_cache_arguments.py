@@ -40,7 +40,7 @@ def merge_call():
 TABLE = np.int32([[0], [1]])
 KVCACHE_MISTAKES = {
     "q has shape [2, 2, 4]; expected [batch, seqlen_q": {"q": ones(2, 2, 4)},
-    "k_cache is None": {"k_cache": None},
+    "k_cache is missing": {"k_cache": None},
     "k_cache has batch size 1 but q has batch size 2": {"k_cache": ones(1, 6, 1, 4)},
     "k_cache is read-only": {"k_cache": read_only(ones(2, 6, 1, 4))},
     "v_cache has shape [2, 5, 1, 4]; expected [2, 6, 1, 4]": {"v_cache": ones(2, 5, 1, 4)},
@@ -94,7 +94,7 @@ MERGE_MISTAKES = {
     "out_b has shape [1, 3, 2, 4]; expected [3, 2, 4]": {"out_b": ones(1, 3, 2, 4)},
     "out_b has dtype float16 but out_a has dtype float32": {"out_b": ones(3, 2, 4, dtype=np.float16)},
     "lse_b has dtype float16; expected float32": {"lse_b": ones(2, 3, dtype=np.float16)},
-    "lse_b is None": {"lse_b": None},
+    "lse_b is missing": {"lse_b": None},
     "provider is 3": {"provider": 3},
 }
 MISTAKES = {

@@ -77,7 +77,7 @@ threading.Thread(target=count_helpers, args=[{tensor}]).start()
 ENDLESS_CALLS = {
     "forward": "harken.flash_attn_func(x, x, x)",
     "cache": "harken.flash_attn_with_kvcache(x, x, x)",
-    "backward": "Attention(Options(None, 0.0, False), None, False).backward((x, x, x, *[None] * 8), results, x)",
+    "backward": "backward(dict(q=x, k=x, v=x, out=x, lse=lse, dout=x))",
 }
 
 
@@ -86,9 +86,9 @@ def test_ctrl_c_ends_a_cpu_call(call):
     """Each would take hours. The signal comes once the process has been computing for a while."""
     code = f"""
 import signal, torch, harken
-from harken._backward import Attention, Options, Results
+from harken.torch._passes import backward
 x = torch.zeros(1, 2**22, 1, 8)
-results, small = Results(x, torch.zeros(1, 1, 2**22)), torch.ones(1, 2, 1, 8)
+lse, small = torch.zeros(1, 1, 2**22), torch.ones(1, 2, 1, 8)
 harken.flash_attn_func(small, small, small)
 signal.signal(signal.SIGVTALRM, signal.default_int_handler)
 try:

@@ -18,10 +18,8 @@ from torch_calls import (
 
 import harken
 from harken import _native, flash_attn_func
-from harken._backward import Attention, Results
-from harken._forward import Options
 from harken.bench import backward
-from harken.torch import _sdpa
+from harken.torch import _passes, _sdpa
 
 HAS_GPU = any(provider.available for provider in harken.providers() if provider.name in ("hopper", "ampere"))
 DEVICES = ["cpu", "cuda"] if HAS_GPU and torch.cuda.is_available() else ["cpu"]
@@ -79,8 +77,8 @@ def test_gradients_meet_the_bound_where_keys_and_values_have_a_mean(route, dtype
 
 def gradients_without_remainder(q, k, v, dout, out, lse):
     with torch.no_grad():
-        attention = Attention(Options(None, 0.0, False), None, True)
-        return attention.backward((q, k, v, *[None] * 8), Results(out, lse), dout)[:3]
+        call = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout, "deterministic": True}
+        return tuple(_passes.backward(call).values())
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -93,14 +91,15 @@ def test_these_inputs_need_the_remainder(dtype):
 @pytest.fixture
 def remainders(monkeypatch):
     """For each forward pass, whether it wrote a remainder."""
-    found, forward = [], _native.forward
+    found, run = [], _native.run
 
-    def spy(framework_of, tensors, options, provider, dry_run, remainder=None):
-        if not dry_run:
-            found.append(remainder is not None)
-        return forward(framework_of, tensors, options, provider, dry_run, remainder)
+    def spy(framework_of, operation, call):
+        results = run(framework_of, operation, call)
+        if operation == _native.FORWARD:
+            found.append("out_remainder" in call | results)
+        return results
 
-    monkeypatch.setattr(_native, "forward", spy)
+    monkeypatch.setattr(_native, "run", spy)
     return found
 
 

@@ -15,8 +15,7 @@ from torch_calls import (
 )
 
 import harken
-from harken.torch import _sdpa
-from harken.torch._calls import AttentionCall
+from harken.torch import _schemas, _sdpa
 
 STARTS = torch.tensor([0, 5, 12], dtype=torch.int32)
 
@@ -33,13 +32,66 @@ def test_opcheck_with_dropout_and_its_mask():
 
 
 def test_attention_refuses_dropout_without_a_seed_and_second_derivatives():
-    (operator, arguments), _ = operator_calls(*make("qkvpacked", LENGTHS[-1]))
-    call = AttentionCall(*arguments)
+    (_, arguments), _ = operator_calls(*make("qkvpacked", LENGTHS[-1]))
+    call = _schemas.attention.call(arguments)
     with pytest.raises(harken.InvalidArgument, match="seed is None"):
-        operator(*call._replace(dropout_p=0.5))
-    (gradient,) = torch.autograd.grad(operator(*call)[0].sum(), call.q, create_graph=True)
+        _schemas.attention(call | {"dropout_p": 0.5})
+    (gradient,) = torch.autograd.grad(_schemas.attention(call)["out"].sum(), call["q"], create_graph=True)
     with pytest.raises(harken.Unsupported, match="no second derivatives"):
         gradient.sum().backward()
+
+
+_TABLES = "Tensor? alibi_slopes, Tensor? learnable_sink, Tensor? block_table, Tensor? v_block_table"
+_SCORES = "float? softmax_scale, float softcap, bool causal, SymInt left, SymInt right, SymInt invariance"
+_ATTENTION = (
+    f"Tensor q, Tensor? k, Tensor? v, {_TABLES}, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqused_k, "
+    f"SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor? seed, {_SCORES}, SymInt form, float dropout_p, "
+    "bool wants_s_dmask, bool deterministic, str? provider"
+)
+_CACHE = (
+    f"Tensor(out!) out, {_TABLES}, Tensor? k, Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, "
+    f"Tensor? cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, SymInt? cache_seqlen, {_SCORES}, "
+    "bool rotary_interleaved, str? provider"
+)
+# As saved programs know them. Never edit one: add the schemas of a new release.
+RELEASED_SCHEMAS = [
+    f"attention({_ATTENTION}) -> (Tensor out, Tensor lse, Tensor s_dmask)",
+    f"attention_into(Tensor(out!) out, {_ATTENTION}) -> (Tensor lse, Tensor s_dmask)",
+    f"attention_backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {_ATTENTION})"
+    " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dsink)",
+    f"kvcache_read(Tensor q, Tensor k_cache, Tensor v_cache, {_CACHE}) -> Tensor lse",
+    f"kvcache_append(Tensor q, Tensor(k_cache!) k_cache, Tensor(v_cache!) v_cache, {_CACHE}) -> Tensor lse",
+    "scatter(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
+    "str? provider) -> ()",
+    "merge(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, str? provider) -> (Tensor out, Tensor lse)",
+]
+
+
+@pytest.mark.parametrize("text", RELEASED_SCHEMAS, ids=lambda text: text.partition("(")[0])
+def test_a_released_schema_has_only_gained_defaulted_arguments_and_last_results(text):
+    released = torch._C.parse_schema(text)
+    current = getattr(torch.ops.harken, released.name).default._schema
+
+    def spelt(arguments):
+        return [(x.name, str(x.real_type), x.is_write, x.kwarg_only) for x in arguments]
+
+    assert spelt(current.arguments[: len(released.arguments)]) == spelt(released.arguments)
+    assert all(x.has_default_value() for x in current.arguments[len(released.arguments) :])
+    assert spelt(current.returns[: len(released.returns)]) == spelt(released.returns)
+    assert (len(current.returns) == 1) == (len(released.returns) == 1)  # A lone result is not a tuple.
+
+
+def test_a_saved_program_with_only_the_released_arguments_loads_and_runs(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, qkv):
+            options = 0.5, 9.0, True, 3, -1, 1, 3, 0.0, False, False, None
+            return torch.ops.harken.attention(qkv, None, None, *[None] * 7, 0, 0, None, *options)[:2]
+
+    qkv = torch.randn(2, 9, 3, 2, 8)
+    torch.export.save(torch.export.export(Model(), (qkv,)), tmp_path / "program.pt2")
+    options = {"softmax_scale": 0.5, "softcap": 9.0, "causal": True, "window_size": (3, -1), "invariance": "token"}
+    want = harken.flash_attn_qkvpacked_func(qkv, **options, return_softmax_lse=True)
+    assert_same_bits(torch.export.load(tmp_path / "program.pt2").module()(qkv), want)
 
 
 def test_kvcache_read_refuses_to_write():

@@ -87,7 +87,7 @@ def test_modes_and_the_profiler_see_each_pass_once(name):
 
 def test_a_default_device_is_no_reason_to_leave_the_fast_path(monkeypatch):
     x = torch.ones(1, 2, 1, 8)
-    monkeypatch.setattr("harken.torch._tracing.attend", None)
+    monkeypatch.setattr("harken.torch._tracing.run", None)
     with torch.device("cpu"):
         assert torch.equal(flash_attn_func(x, x, x), x)
 

@@ -271,16 +271,13 @@ def check_dropout(attend, device="cpu", steps=2):
 
 def spy_on_passes(monkeypatch):
     """A list that gains a name whenever the library's forward or backward pass is called."""
-    passes = []
+    passes, run = [], _native.run
 
-    def spy(name, run, *arguments):
-        is_dry_run = arguments[4] is (True if name == "forward" else None)
-        if not is_dry_run:
-            passes.append(name)
-        return run(*arguments)
+    def spy(framework_of, operation, call):
+        passes.append({_native.FORWARD: "forward", _native.BACKWARD: "backward"}[operation])
+        return run(framework_of, operation, call)
 
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(_native, name, partial(spy, name, getattr(_native, name)))
+    monkeypatch.setattr(_native, "run", spy)
     return passes
 
 

@@ -1,34 +1,16 @@
-"""The private passes as tracers see them. flash-attn's are operators, so callers compile around them."""
-
-from typing import Any
-
-from torch import Tensor
+"""The private backward pass as tracers see it. flash-attn's is an operator, so callers compile around it."""
 
 from flash_attn._checks import require_shape
 from harken import InvalidArgument
-from harken._backward import Results
-from harken._forward import Options
-from harken.torch import _tracing
+from harken._fields import Call
+from harken.torch import _passes
 from harken.torch._overlap import require_writable
 
 
-def forward(options: Options, tensors: tuple[Any, ...]) -> Results:
-    return _tracing.forward_pass(tensors, options, None, False, False)[0]
-
-
-def backward_into(
-    buffers: tuple[Tensor | None, ...],
-    options: Options,
-    deterministic: bool,
-    tensors: tuple[Any, ...],
-    results: Results,
-    dout: Tensor,
-) -> None:
-    call = _tracing.attention_call(tensors, options, None, deterministic, results.seed)
-    gradients: Any = _tracing.backward_pass(call, results, dout, None, None)
-    q, k, v, _, slopes = tensors[:5]
-    others = {"q": q, "k": k, "v": v, "alibi_slopes": slopes, "out": results.out, "lse": results.lse, "dout": dout}
-    for name, buffer, gradient in zip(("dq", "dk", "dv"), buffers, gradients[:3], strict=True):
+def backward_into(call: Call, buffers: Call) -> None:
+    gradients, others = _passes.backward(call, as_operator=True), {**call}
+    for name in ("dq", "dk", "dv"):
+        buffer, gradient = buffers[name], gradients[name[1:]]
         if buffer is not None:
             require_shape(name, buffer, *gradient.shape)  # copy_ alone would broadcast and convert.
             if buffer.dtype != gradient.dtype or buffer.device != gradient.device:

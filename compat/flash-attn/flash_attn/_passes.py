@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 from flash_attn import _compiled
 from flash_attn._checks import require_integers
 from harken import InvalidArgument, _arguments
-from harken._backward import Attention, Gradients, Results
-from harken._forward import Options
-from harken._traced import is_traced
+from harken._fields import Call
+from harken.torch import _passes
+from harken.torch._watching import is_traced
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -34,7 +34,7 @@ def _flash_attn_forward(
 ) -> Outputs:
     """Returns out, lse, s_dmask (empty unless asked for, with dropout) and the backward pass's `rng_state`."""
     options = _options(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, return_softmax)
-    return _forward(options, (q, k, v, None, alibi_slopes, None, None, None, None, None, None))
+    return _forward({"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, **options})
 
 
 def _flash_attn_varlen_forward(
@@ -61,17 +61,14 @@ def _flash_attn_varlen_forward(
 ) -> Outputs:
     """As `_flash_attn_forward`. `leftpad_k` [B] hides each sequence's first keys, which `seqused_k` still counts."""
     options = _options(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, return_softmax)
-    _check_varlen(cu_seqlens_q, max_seqlen_q, max_seqlen_k, zero_tensors)
     _arguments.hint("num_splits", num_splits)
-    if options.wants_s_dmask and options.dropout_p:
-        max_seqlen_q = _arguments.true_maximum("max_seqlen_q", max_seqlen_q)
-        max_seqlen_k = _arguments.true_maximum("max_seqlen_k", max_seqlen_k)
     if leftpad_k is not None:
         if block_table is not None:
             raise InvalidArgument("leftpad_k is for packed keys, but block_table makes them paged")
         cu_seqlens_k, seqused_k = _skip_left_pads(cu_seqlens_k, seqused_k, leftpad_k)
-    lengths = cu_seqlens_q, cu_seqlens_k, seqused_k, max_seqlen_q, max_seqlen_k
-    return _forward(options, (q, k, v, None, alibi_slopes, None, block_table, None, *lengths))
+    lengths = _lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, zero_tensors)
+    tensors = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "block_table": block_table, "seqused_k": seqused_k}
+    return _forward({**tensors, **lengths, **options})
 
 
 def _flash_attn_backward(
@@ -99,8 +96,8 @@ def _flash_attn_backward(
     `out` and `softmax_lse` are used as given, so they may have been merged over further keys.
     """
     options = _options(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap)
-    tensors = q, k, v, None, alibi_slopes, None, None, None, None, None, None
-    return _backward(options, deterministic, tensors, Results(out, softmax_lse, seed=rng_state), dout, (dq, dk, dv))
+    call = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "out": out, "dout": dout, **options}
+    return _backward(call, softmax_lse, deterministic, rng_state, {"dq": dq, "dk": dk, "dv": dv})
 
 
 def _flash_attn_varlen_backward(
@@ -130,31 +127,22 @@ def _flash_attn_varlen_backward(
 ) -> Tensor:
     """As `_flash_attn_backward`."""
     options = _options(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap)
-    _check_varlen(cu_seqlens_q, max_seqlen_q, max_seqlen_k, zero_tensors)
-    lengths = cu_seqlens_q, cu_seqlens_k, None, max_seqlen_q, max_seqlen_k
-    tensors = q, k, v, None, alibi_slopes, None, None, None, *lengths
-    return _backward(options, deterministic, tensors, Results(out, softmax_lse, seed=rng_state), dout, (dq, dk, dv))
+    lengths = _lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, zero_tensors)
+    call = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "out": out, "dout": dout, **lengths, **options}
+    return _backward(call, softmax_lse, deterministic, rng_state, {"dq": dq, "dk": dk, "dv": dv})
 
 
 def _options(
     dropout_p: float, scale: float | None, causal: bool, left: int, right: int, softcap: float, s_dmask: bool = False
-) -> Options:
-    return Options(
-        None if scale is None else _arguments.number("softmax_scale", scale),
-        _arguments.number("softcap", softcap),
-        _arguments.flag("causal", causal),
-        *_arguments.window((left, right)),
-        wants_lse=True,
-        dropout_p=_arguments.probability("dropout_p", dropout_p),
-        wants_s_dmask=_arguments.flag("return_softmax", s_dmask),
-    )
+) -> Call:
+    options = {"dropout_p": dropout_p, "softmax_scale": scale, "causal": causal, "window_size": (left, right)}
+    return {**options, "softcap": softcap, "return_attn_probs": _arguments.flag("return_softmax", s_dmask)}
 
 
-def _check_varlen(cu_seqlens_q: Tensor, max_seqlen_q: int, max_seqlen_k: int, zero_tensors: bool) -> None:
-    _arguments.lengths("cu_seqlens_q", cu_seqlens_q)
-    _arguments.hint("max_seqlen_q", max_seqlen_q)
-    _arguments.hint("max_seqlen_k", max_seqlen_k)
+def _lengths(q_starts: Tensor, k_starts: Tensor, max_q: int, max_k: int, zero_tensors: bool) -> Call:
+    _arguments.lengths("cu_seqlens_q", q_starts)
     _arguments.flag("zero_tensors", zero_tensors)  # It asks for zeros outside the sequences, which harken always gives.
+    return {"cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts, "max_seqlen_q": max_q, "max_seqlen_k": max_k}
 
 
 def _skip_left_pads(cu_seqlens_k: Tensor, seqused_k: Tensor | None, leftpad_k: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,15 +157,13 @@ def _skip_left_pads(cu_seqlens_k: Tensor, seqused_k: Tensor | None, leftpad_k: T
     return cu_seqlens_k + pad(skipped, (0, 1)), (ends - leftpad_k).masked_fill(leftpad_k < 0, -1)
 
 
-def _forward(options: Options, tensors: tuple[Any, ...]) -> Outputs:
+def _forward(call: Call) -> Outputs:
     with torch.no_grad():
-        if is_traced(tensors[0]):
-            out, lse, s_dmask, seed = _compiled.forward(options, tensors)
-        else:
-            out, lse, s_dmask, seed = Attention(options, None, False).forward(tensors)
+        results = _passes.forward(_arguments.checked({**call, "return_softmax_lse": True}))
+    out, s_dmask, seed = results["out"], results.get("s_dmask"), results.get("dropout_seed")
     return (
         out,
-        lse,
+        results["lse"],
         out.new_empty(0) if s_dmask is None else s_dmask,
         out.new_zeros(2, dtype=torch.int64) if seed is None else seed,
     )
@@ -190,24 +176,16 @@ def _as_stored(lse: Any, q: Any) -> Any:
     return lse.mT if lse.mT.is_contiguous() else lse
 
 
-def _backward(
-    options: Options,
-    deterministic: bool,
-    tensors: tuple[Any, ...],
-    results: Results,
-    dout: Tensor,
-    buffers: tuple[Tensor | None, ...],
-) -> Tensor:
-    seed = results.seed if options.dropout_p else None
-    results = Results(results.out, _as_stored(results.lse, tensors[0]), seed=seed)
-    if options.dropout_p and seed is None:
+def _backward(call: Call, lse: Tensor, deterministic: bool, rng_state: Tensor | None, buffers: Call) -> Tensor:
+    call = _arguments.checked({**call, "lse": _as_stored(lse, call["q"]), "deterministic": deterministic})
+    if call["dropout_p"] and rng_state is None:
         raise InvalidArgument("rng_state is None; with dropout_p, expected the one that the forward pass returned")
-    deterministic = _arguments.flag("deterministic", deterministic)
+    call["dropout_seed"] = rng_state if call["dropout_p"] else None
     with torch.no_grad():
-        if is_traced(tensors[0]):
-            _compiled.backward_into(buffers, options, deterministic, tensors, results, dout)
+        if is_traced(call["q"], call):
+            _compiled.backward_into(call, buffers)
         else:
-            dq, dk, dv = (torch.empty_like(tensors[i]) if x is None else x for i, x in enumerate(buffers))
-            attention = Attention(options, None, deterministic)
-            attention.backward_into(Gradients(dq, dk, dv, None), tensors, results, dout, None)
-        return (dout.float() * results.out).sum(-1).mT
+            gradients = {name: torch.empty_like(call[name[1:]]) if x is None else x for name, x in buffers.items()}
+            _passes.backward_into(call | gradients)
+        row_sums: Tensor = (call["dout"].float() * call["out"]).sum(-1).mT
+        return row_sums

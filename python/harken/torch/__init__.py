@@ -1,11 +1,13 @@
 """harken inside PyTorch: the operators of torch.ops.harken, and "harken" in the flash-attention registry.
 
-A traced or watched call imports this by itself. Importing it activates nothing.
+The first call on PyTorch's tensors imports this by itself. Importing it activates nothing.
 """
 
 from torch.nn import attention as _registry
 
-from harken.torch import _flops, _operators, _sdpa  # noqa: F401 - Importing the first two registers what they define.
+from harken.torch import _flops, _operators, _sdpa  # noqa: F401 - Importing the second registers the kernels.
+
+_flops.teach_counters()
 
 if hasattr(_registry, "register_flash_attention_impl"):  # torch.compile also works with a PyTorch that has none.
     _registry.register_flash_attention_impl("harken", register_fn=_sdpa.Activation)

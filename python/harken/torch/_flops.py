@@ -1,67 +1,69 @@
 """What FlopCounterMode counts for the operators. As for PyTorch's own attention, masked products count too."""
 
+import sys
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils import flop_counter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from harken._backward import out_shape
-from harken.torch import _operators
-from harken.torch._calls import AttentionCall, CacheCall
+from harken._fields import Call
+from harken.torch import _schemas
+from harken.torch._shapes import out_shape
 
 
 def _has_values(*tensors: Tensor | None) -> bool:
     return not any(x is not None and (x.is_meta or is_fake(x)) for x in tensors)
 
 
-def _scores(call: AttentionCall) -> Any:
+def _scores(call: Call) -> Any:
     """How many pairs of a query and a key each head has. Without values, all sequences are taken for the longest."""
-    if call.cu_seqlens_q is None:
-        return call.q.shape[0] * call.q.shape[1] * (call.q if call.k is None else call.k).shape[1]
-    if not _has_values(call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_k):
-        return (call.cu_seqlens_q.shape[0] - 1) * call.max_seqlen_q * call.max_seqlen_k
-    k_starts = call.cu_seqlens_q if call.cu_seqlens_k is None else call.cu_seqlens_k
-    keys = k_starts.diff() if call.seqused_k is None else call.seqused_k
-    return int((call.cu_seqlens_q.diff().long() * keys).sum())
+    q, q_starts, k_starts, used_keys = call["q"], call["cu_seqlens_q"], call["cu_seqlens_k"], call["seqused_k"]
+    if q_starts is None:
+        return q.shape[0] * q.shape[1] * (q if call["k"] is None else call["k"]).shape[1]
+    if not _has_values(q_starts, k_starts, used_keys):
+        return (q_starts.shape[0] - 1) * call["max_seqlen_q"] * call["max_seqlen_k"]
+    keys = (q_starts if k_starts is None else k_starts).diff() if used_keys is None else used_keys
+    return int((q_starts.diff().long() * keys).sum())
 
 
-def _count(call: AttentionCall, products_over_d: int, products_over_dv: int) -> Any:
-    *_, heads, value_size = out_shape(call.q, call.k, call.v)
-    return 2 * _scores(call) * heads * (products_over_d * call.q.shape[-1] + products_over_dv * value_size)
+def _count(products_over_d: int, products_over_dv: int, call: Call) -> Any:
+    *_, heads, value_size = out_shape(call["q"], call["k"], call["v"])
+    return 2 * _scores(call) * heads * (products_over_d * call["q"].shape[-1] + products_over_dv * value_size)
 
 
-def _count_cache_call(call: CacheCall) -> Any:
-    batch, queries, heads, head_size = call.q.shape
-    new_keys = 0 if call.k is None else call.k.shape[1]
-    keys = batch * call.k_cache.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
-    if call.cache_seqlen is not None:
-        keys = 0 if call.cache_seqlen < 0 else batch * (call.cache_seqlen + new_keys)
-    elif call.cache_seqlens is not None and _has_values(call.cache_seqlens):
-        keys = int(((call.cache_seqlens + new_keys) * (call.cache_seqlens >= 0)).expand(batch).sum())
-    if call.cache_leftpad is not None and _has_values(call.cache_leftpad):
-        keys = max(0, keys - int(call.cache_leftpad.sum()))
-    return 2 * queries * keys * heads * (head_size + call.v_cache.shape[-1])
+def _count_cache_call(call: Call) -> Any:
+    batch, queries, heads, head_size = call["q"].shape
+    length, lengths, left_pads = call["cache_seqlen"], call["cache_seqlens"], call["cache_leftpad"]
+    new_keys = 0 if call["k"] is None else call["k"].shape[1]
+    keys = batch * call["k_cache"].shape[1] * (1 if call["block_table"] is None else call["block_table"].shape[1])
+    if length is not None:
+        keys = 0 if length < 0 else batch * (length + new_keys)
+    elif lengths is not None and _has_values(lengths):
+        keys = int(((lengths + new_keys) * (lengths >= 0)).expand(batch).sum())
+    if left_pads is not None and _has_values(left_pads):
+        keys = max(0, keys - int(left_pads.sum()))
+    return 2 * queries * keys * heads * (head_size + call["v_cache"].shape[-1])
 
 
 _FORMULAS = {
-    _operators.attention: lambda *arguments, **_: _count(AttentionCall(*arguments), 1, 1),
-    _operators.attention_into: lambda _out, *arguments, **_: _count(AttentionCall(*arguments), 1, 1),
-    # The scores again, dq and dk; the weights' gradient and dv.
-    _operators.attention_backward: lambda *arguments, **_: _count(_operators.backward_call(arguments)[0], 3, 2),
-    _operators.kvcache_read: lambda *arguments, **_: _count_cache_call(CacheCall(*arguments)),
-    _operators.kvcache_append: lambda *arguments, **_: _count_cache_call(CacheCall(*arguments)),
+    operator.overload.overloadpacket: lambda *values, operator=operator, count=count, **_: count(operator.call(values))
+    for operator, count in [
+        (_schemas.attention, partial(_count, 1, 1)),
+        (_schemas.attention_into, partial(_count, 1, 1)),
+        (_schemas.attention_backward, partial(_count, 3, 2)),  # The scores again, dq and dk; dP and dv.
+        (_schemas.kvcache_read, _count_cache_call),
+        (_schemas.kvcache_append, _count_cache_call),
+    ]
 }
-for _operator, _formula in _FORMULAS.items():
-    flop_counter.register_flop_formula(_operator.overloadpacket, get_raw=True)(_formula)
 
 
-def teach_active_counters() -> None:
-    """A counter copies the formulas when it is made, which may have been before this module was imported."""
-    if torch._C._len_torch_dispatch_stack():
-        for mode in _get_current_dispatch_mode_stack():
-            if isinstance(counter := getattr(mode, "counter", None), flop_counter.FlopCounterMode):
-                for operator, formula in _FORMULAS.items():
-                    counter.flop_registry.setdefault(operator.overloadpacket, formula)
+def teach_counters() -> None:
+    """Only once someone has imported PyTorch's counter, which imports Triton. Each counter copies the formulas."""
+    module: Any = sys.modules.get("torch.utils.flop_counter")
+    if hasattr(module, "FlopCounterMode"):
+        counters: list[Any] = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+        for owner in (module, *(x for x in counters if isinstance(x, module.FlopCounterMode))):
+            for operator, formula in _FORMULAS.items():
+                owner.flop_registry.setdefault(operator, formula)

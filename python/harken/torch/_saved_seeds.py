@@ -9,17 +9,14 @@ from typing import Any
 
 import torch
 
-from harken.torch._calls import AttentionCall
-
-_SEED = AttentionCall._fields.index("seed")
+from harken.torch import _schemas
 
 
 def _seed(node: Any) -> Any:
-    into, wrappers = torch.ops.harken.attention_into.default, torch.ops.higher_order
-    if node.target is torch.ops.harken.attention.default:
-        return node.args[_SEED]
-    if node.target is into:
-        return node.args[1 + _SEED]
+    into, wrappers = _schemas.attention_into.overload, torch.ops.higher_order
+    for operator in (_schemas.attention, _schemas.attention_into):
+        if node.target is operator.overload:
+            return node.args[operator.names.index("dropout_seed")]
     if node.target in (wrappers.auto_functionalized, wrappers.auto_functionalized_v2) and node.args[0] is into:
         return node.kwargs["seed"]
     return None

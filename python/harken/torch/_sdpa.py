@@ -11,18 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harken import _arguments
-from harken._backward import Attention, Gradients, Results, is_rounded
+from harken import _arguments, _native
 from harken._errors import Unsupported
-from harken._forward import Options
-from harken.torch._framework import framework_of, seeded
+from harken._fields import Call
+from harken.torch._framework import in_operator
+from harken.torch._passes import backward_into
 from harken.torch._sdpa_remainder import Carrier
+from harken.torch._shapes import is_rounded
 
 
-def _options(dropout_p: float, is_causal: bool, scale: float | None, left: int | None, right: int | None) -> Options:
-    left, right = -1 if left is None else left, -1 if right is None else right
-    dropout_p = _arguments.probability("dropout_p", dropout_p)
-    return Options(scale, 0.0, is_causal, left, right, wants_lse=True, dropout_p=dropout_p)
+def _options(dropout_p: float, is_causal: bool, scale: float | None, left: int | None, right: int | None) -> Call:
+    window = -1 if left is None else left, -1 if right is None else right
+    return {"dropout_p": dropout_p, "causal": is_causal, "softmax_scale": scale, "window_size": window}
+
+
+def _lengths(cum_seq_q: Tensor | None, cum_seq_k: Tensor | None, max_q: int, max_k: int) -> Call:
+    return {"cu_seqlens_q": cum_seq_q, "cu_seqlens_k": cum_seq_k, "max_seqlen_q": max_q, "max_seqlen_k": max_k}
+
+
+def _attend(call: Call, carrier: Carrier | None = None) -> Call:
+    remainder = {} if carrier is None else {"out_remainder": carrier.remainder, "will_train": True}
+    return _native.run(in_operator, _native.FORWARD, call | remainder | {"return_softmax_lse": True})
 
 
 def forward(
@@ -59,13 +68,16 @@ def forward(
     may_train = out is None and seqused_k is None and alibi_slopes is None and block_table is None and _may_train()
     if out is None:
         out = _empty_out(query, value)
-    tensors = (
-        query, key, value, out, alibi_slopes, None, block_table, None, cum_seq_q, cum_seq_k, seqused_k, max_q, max_k
-    )  # fmt: skip
-    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
-    attention = Attention(options, None, False, framework_of)
-    carrier = Carrier(out) if may_train and is_rounded(query) and attention.has_backward(tensors) else None
-    _, lse, _, seed = attention.forward(tensors, None if carrier is None else carrier.remainder)
+    call: Call = {"q": query, "k": key, "v": value, "out": out}
+    call |= {"alibi_slopes": alibi_slopes, "block_table": block_table, "seqused_k": seqused_k}
+    call |= _lengths(cum_seq_q, cum_seq_k, max_q, max_k)
+    call |= _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
+    carrier = Carrier(out) if may_train and is_rounded(query) else None
+    try:
+        results = _attend(call, carrier)
+    except Unsupported:  # Perhaps only for want of a backward pass, which may never run.
+        results, carrier = _attend(call), None
+    lse, seed = results["lse"], results.get("dropout_seed")
     rng_state = query.new_empty(2, dtype=torch.uint64) if seed is None else seed.view(torch.uint64)
     lse, unused = (lse, query.new_empty((), dtype=torch.uint64)) if carrier is None else carrier.seal(out, lse)
     return out, lse, rng_state, unused, query.new_empty(0)
@@ -116,19 +128,18 @@ def backward(
     grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """aten::_flash_attention_backward."""
-    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
-    seed = rng_state.view(torch.int64) if dropout_p else None
-    attention = Attention(options, None, False, seeded(seed))
-    tensors = (query, key, value, None, None, None, None, None, cum_seq_q, cum_seq_k, None, max_q, max_k)
-    remainder = None
+    call = {"q": query, "k": key, "v": value, "dropout_seed": rng_state.view(torch.int64) if dropout_p else None}
+    call |= _lengths(cum_seq_q, cum_seq_k, max_q, max_k)
+    call |= _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
     if is_rounded(query):
         carrier = Carrier(out, logsumexp, unused)
         if not carrier.is_filled:
-            carrier.seal(*attention.forward(tensors, carrier.remainder)[:2])
-        remainder = carrier.remainder_for(out, logsumexp)
+            again = _attend(call, carrier)
+            carrier.seal(again["out"], again["lse"])
+        call["out_remainder"] = carrier.remainder_for(out, logsumexp)
     dq, dk, dv = map(torch.empty_like, (query, key, value))
-    results = Results(out, logsumexp, seed=seed)
-    attention.backward_into(Gradients(dq, dk, dv, None), tensors, results, grad_out, grad_logsumexp, remainder)
+    call |= {"out": out, "lse": logsumexp, "dout": grad_out, "dlse": grad_logsumexp, "dq": dq, "dk": dk, "dv": dv}
+    backward_into(call, in_operator)
     return dq, dk, dv
 
 

@@ -3,22 +3,48 @@
 import torch
 from torch import Tensor
 
-from harken.torch._calls import AttentionCall
+from harken._fields import Call, differentiable
+from harken._native import BACKWARD
 
 _S_DMASK_MULTIPLE = 128
+# The field that takes each input's gradient.
+GRADIENTS = {name: "dsink" if name == "learnable_sink" else f"d{name}" for name in differentiable(BACKWARD)}
+
+
+def out_shape(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[int, ...]:
+    """The values are in the last tensor given, and q is a stacked qkv if it is the only one."""
+    if k is None:
+        return (*q.shape[:-3], *q.shape[-2:])
+    return (*q.shape[:-1], (k if v is None else v).shape[-1])
+
+
+def is_rounded(q: Tensor) -> bool:
+    """Whether `out` drops bits that the backward pass needs. Its remainder, a byte for each element, keeps them."""
+    return q.dtype in (torch.bfloat16, torch.float16)
+
+
+def has_remainder(call: Call) -> bool:
+    return call.get("will_train", False) and is_rounded(call["q"])
 
 
 def empty_lse(out: Tensor) -> Tensor:
     return out.new_empty((*out.shape[:-3], out.shape[-2], out.shape[-3]), dtype=torch.float32)
 
 
-def empty_s_dmask(call: AttentionCall, out: Tensor) -> Tensor:
-    """An operator cannot return None, so a result that is not wanted has no elements."""
-    if not call.wants_s_dmask:
-        return out.new_empty(0)
-    if call.cu_seqlens_q is None:
-        batch, lengths = out.shape[0], (out.shape[1], (call.q if call.k is None else call.k).shape[1])
+def empty_s_dmask(call: Call, out: Tensor) -> Tensor:
+    if call["cu_seqlens_q"] is None:
+        batch, lengths = out.shape[0], (out.shape[1], call["q" if call["k"] is None else "k"].shape[1])
     else:
-        batch, lengths = call.cu_seqlens_q.shape[0] - 1, (call.max_seqlen_q, call.max_seqlen_k)
+        batch, lengths = call["cu_seqlens_q"].shape[0] - 1, (call["max_seqlen_q"], call["max_seqlen_k"])
     rounded = ((length + _S_DMASK_MULTIPLE - 1) // _S_DMASK_MULTIPLE * _S_DMASK_MULTIPLE for length in lengths)
     return out.new_empty((batch, out.shape[-2], *rounded))
+
+
+def empty_gradients(call: Call) -> Call:
+    """Those of the inputs that are given: stacked as they are, and in float32 for a sink."""
+    q = call["q"]
+    return {
+        gradient: q.new_empty(call[name].shape, dtype=torch.float32 if gradient == "dsink" else q.dtype)
+        for name, gradient in GRADIENTS.items()
+        if call.get(name) is not None
+    }

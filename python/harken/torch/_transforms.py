@@ -3,8 +3,7 @@
 torch.library.register_autograd would fail under torch.func.grad, and drop a forward-mode tangent without a word.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,81 +13,55 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from harken._errors import InvalidArgument, Unsupported
-from harken._frameworks import NO_GRADIENT, framework_of
-from harken._watched import is_transforming
-from harken.torch._calls import AttentionCall
+from harken._fields import Call, public_name
+from harken.torch import _flops, _schemas
+from harken.torch._autograd import ATTENTION, Derivative, function_of
+from harken.torch._framework import IN_OPERATOR, NO_GRADIENT
 from harken.torch._overlap import require_slices_apart
+from harken.torch._watching import is_transforming
 
 _NO_GRADIENT_INTO = (
     "requires a gradient, which a call with out= cannot give under vmap or as attention_into; call it without out="
 )
 
 
-@dataclass(frozen=True)
-class Derivative:
-    inputs: tuple[str, ...]  # Those that may require a gradient.
-    save: Callable[[Any, tuple[Any, ...], Any], None]  # Takes ctx, the arguments and the results.
-    differentiate: Callable[..., dict[str, Tensor]]  # Takes ctx and the results' gradients.
-
-
-def _written(operator: Any) -> list[int]:
-    return [place for place, argument in enumerate(operator._schema.arguments) if argument.is_write]
-
-
-def _as_the_caller_named(names: list[str], arguments: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    form = arguments[names.index("form")] if "form" in names else 0
-    stacked = {3: {"q": "qkv"}, 2: {"k": "kv"}}.get(form, {})
-    return ((stacked.get(name, name), argument) for name, argument in zip(names, arguments, strict=False))
-
-
-def _why_no_gradient(operator: Any, name: str, arguments: tuple[Any, ...]) -> str:
+def _why_no_gradient(operator: _schemas.Operator, name: str, call: Call) -> str:
     """vmap hides from a call that its inputs require a gradient, so one with out= takes the operator that has none."""
-    if operator._opname != "attention_into" or name == "alibi_slopes":
-        return NO_GRADIENT
-    return _NO_GRADIENT_INTO if AttentionCall(*arguments[1:]).block_table is None else NO_GRADIENT
+    is_for_out = operator is _schemas.attention_into and name in (*ATTENTION.inputs, "out")
+    return _NO_GRADIENT_INTO if is_for_out and call["block_table"] is None else NO_GRADIENT
 
 
-def register_autograd(library: Any, operator: Any, derivative: Derivative | None) -> None:
-    names, written = [argument.name for argument in operator._schema.arguments], _written(operator)
-
-    def run(keys: Any, arguments: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-    def forward(ctx: Any, keys: Any, *arguments: Any) -> Any:
-        assert derivative is not None
-        # A Function turns both modes off, but an outer transform has yet to see the call.
-        with torch.set_grad_enabled(is_transforming()), forward_ad._set_fwd_grad_enabled(is_transforming()):
-            results = run(keys, arguments)
-        derivative.save(ctx, arguments, results)
-        return results
-
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        assert derivative is not None
-        gradients = derivative.differentiate(ctx, *incoming)
-        needs = zip(names, ctx.needs_input_grad[1:], strict=False)  # The dispatcher drops trailing defaults.
-        return None, *(gradients[name] if needed else None for name, needed in needs)
-
-    # Like the node of a built-in operator, it serves just the transform whose turn it is.
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"harken_{operator._opname}_", (torch.autograd.function._SingleLevelFunction,), methods)
+def register_autograd(operator: _schemas.Operator, derivative: Derivative | None) -> None:
+    function: Any = derivative and function_of(derivative, f"harken_{operator.overload._opname}_", is_operator=True)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
+        def run() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        def run_in_function(_call: Call) -> Call:
+            # A Function turns both modes off, but an outer transform has yet to see the call.
+            with torch.set_grad_enabled(is_transforming()), forward_ad._set_fwd_grad_enabled(is_transforming()):
+                return operator.named(run())
+
+        if torch._C._len_torch_dispatch_stack():
+            _flops.teach_counters()
         if forward_ad._current_level >= 0:
-            for name, argument in _as_the_caller_named(names, arguments):
-                framework_of(type(argument)).refuse_tangent(name, argument)
+            for name, x in (call := operator.call(arguments)).items():
+                if isinstance(x, Tensor):
+                    IN_OPERATOR.refuse_tangent(public_name(call, name), x)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            for name, argument in zip(names, arguments, strict=False):
-                if getattr(argument, "requires_grad", False) and not (derivative and name in derivative.inputs):
-                    raise Unsupported(f"{name} {_why_no_gradient(operator, name, arguments)}")
+            for name, x in (call := operator.call(arguments)).items():
+                if getattr(x, "requires_grad", False) and not (derivative and name in derivative.inputs):
+                    raise Unsupported(f"{name} {_why_no_gradient(operator, name, call)}")
             with enable_single_level_autograd_function():
-                return function.apply(keys, *arguments)
-        results = run(keys, arguments)
-        if written and is_transforming():  # The native module sees only the tensors inside a transform's wrappers.
-            torch.autograd.graph.increment_version([arguments[place] for place in written])
+                return function.apply(run_in_function, call, operator.names, *arguments)
+        results = run()
+        if operator.written and is_transforming():  # The native module sees only the tensors inside their wrappers.
+            torch.autograd.graph.increment_version([arguments[operator.names.index(x)] for x in operator.written])
         return results
 
-    library.impl(operator, kernel, "Autograd", with_keyset=True)
+    _schemas.LIBRARY.impl(operator.overload, kernel, "Autograd", with_keyset=True)
 
 
 def _no_slices(fake: Callable[..., Any], axes: tuple[int | None, ...], arguments: tuple[Any, ...]) -> Any:
@@ -108,28 +81,25 @@ def _no_slices(fake: Callable[..., Any], axes: tuple[int | None, ...], arguments
     return tree_map_only(Tensor, stack, results)
 
 
-def register_vmap(library: Any, operator: Any, fake: Callable[..., Any]) -> None:
+def register_vmap(operator: _schemas.Operator, fake: Callable[..., Any]) -> None:
     """One call for each slice, which is right whatever is mapped: lengths, tables, sinks or dropout's seed."""
-    names, written = [argument.name for argument in operator._schema.arguments], _written(operator)
 
     def rule(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-        for place in written:
-            if axes[place] is None:
-                raise InvalidArgument(f"{names[place]} is written under vmap; expected it to be mapped over too")
-        for place in written:
-            name, named = names[place], zip(_as_the_caller_named(names, arguments), axes, strict=True)
-            others = {other: (x, its_axis) for (other, x), its_axis in named if other != name}
-            require_slices_apart(name, arguments[place], axes[place], others)
+        call, axis_of = operator.call(arguments), dict(zip(operator.names, axes, strict=False))
+        for name in operator.written:
+            if axis_of[name] is None:
+                raise InvalidArgument(f"{name} is written under vmap; expected it to be mapped over too")
+        for name in operator.written:
+            others = {public_name(call, x): (call[x], axis_of.get(x)) for x in call if x != name}
+            require_slices_apart(name, call[name], axis_of[name], others)
         if info.batch_size == 0:
-            return _no_slices(fake, axes, arguments), 0 if operator._schema.returns else None
-        results = [
-            operator(*(x if axis is None else x.select(axis, index) for x, axis in zip(arguments, axes, strict=True)))
+            return _no_slices(fake, axes, arguments), 0 if operator.results else None
+        slices = [
+            [x if axis is None else x.select(axis, index) for x, axis in zip(arguments, axes, strict=True)]
             for index in range(info.batch_size)
         ]
-        if not operator._schema.returns:
-            return None, None
-        if isinstance(results[0], Tensor):
-            return torch.stack(results), 0
-        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+        results = [operator.named(operator.overload(*one)) for one in slices]
+        stacks = {name: torch.stack([one[name] for one in results]) for name in operator.results}
+        return operator.values(stacks), 0 if operator.results else None
 
-    torch.library.register_vmap(operator, rule, lib=library)
+    torch.library.register_vmap(operator.overload, rule, lib=_schemas.LIBRARY)

@@ -32,6 +32,7 @@ void wait_for_team(const std::atomic<int>& finished, Interrupt& interrupt) {
 int available_threads() { return forked || omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
 void parallel_for(int64_t count, int threads, Interrupt& interrupt, const std::function<void(int64_t, int)>& body) {
+  if (count == 0) return;
   std::atomic<int64_t> next = 0;
   std::atomic<int> started = 0, finished = 0;
   const auto work = [&] {

@@ -17,8 +17,8 @@ from transformers.masking_utils import (
 from transformers.utils.import_utils import is_tracing
 
 from harken import InvalidArgument, Unsupported
-from harken.integrations import _calls, _samples, _windows
-from harken.integrations._layout import Layout, Shape, describe
+from harken.integrations.transformers import _calls, _samples, _windows
+from harken.integrations.transformers._layout import Layout, Shape, describe
 
 # An additive mask hides a key with its type's least value, or with anything as low as this.
 HIDDEN = -1e9

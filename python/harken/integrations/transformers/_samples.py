@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from harken.integrations._layout import Layout, Packing, Shape, Window
+from harken.integrations.transformers._layout import Layout, Packing, Shape, Window
 
 # A graph cannot count its samples, so it leaves room for so many, and one more for every so many tokens. A kernel
 # spends a little time on each, used or not.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from harken.integrations._layout import Layout, Packing
+from harken.integrations.transformers._layout import Layout, Packing
 
 
 def anchor(layout: Layout, width: int, kv_offset: int, padding: Tensor | None) -> Layout:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from harken import Unsupported
-from harken.integrations._calls import NAME, watch_forward
+from harken.integrations.transformers._calls import NAME, watch_forward
 
 
 @cache

@@ -1,17 +1,27 @@
 """Whether anything of PyTorch's is watching this thread's operators."""
 
-from typing import Any
-
 import torch
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from harken._fields import Call
+
+STAND_INS = FakeTensor, FunctionalTensor
 is_transforming = torch._C._are_functorch_transforms_active
 
 
-def is_watched(tensors: tuple[Any, ...]) -> bool:
+def is_traced(tensor: object, call: Call) -> bool:
+    """Whether PyTorch must see, as an operator, a call that has this tensor."""
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    return torch.compiler.is_dynamo_compiling() or isinstance(tensor, STAND_INS) or is_watched(call)
+
+
+def is_watched(call: Call) -> bool:
     """Every eager call asks, so the usual answer takes only the quickest of PyTorch's tests."""
     if not (
         _len_torch_dispatch_stack()
@@ -23,12 +33,8 @@ def is_watched(tensors: tuple[Any, ...]) -> bool:
     ):
         return False
     # An operator takes only PyTorch's tensors. Better that a profile lacks a call than that the call fails.
-    if any(hasattr(x, "__dlpack__") and not isinstance(x, torch.Tensor) for x in tensors) and not must_see_calls():
-        return False
-    from harken.torch import _flops
-
-    _flops.teach_active_counters()
-    return True
+    is_mixed = any(hasattr(x, "__dlpack__") and not isinstance(x, torch.Tensor) for x in call.values())
+    return not is_mixed or must_see_calls()
 
 
 def _only_sets_the_default_device() -> bool:

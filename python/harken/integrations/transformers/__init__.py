@@ -11,9 +11,9 @@ from torch import Tensor
 import harken
 from harken import InvalidArgument, Unsupported, _arguments
 from harken._attention import Invariance
-from harken.integrations import _admission, _calls, _masks
-from harken.integrations._calls import NAME
-from harken.integrations._layout import Layout, Packing, Shape, Window
+from harken.integrations.transformers import _admission, _calls, _masks
+from harken.integrations.transformers._calls import NAME
+from harken.integrations.transformers._layout import Layout, Packing, Shape, Window
 
 __all__ = ["REFUSED", "configured_window", "register"]
 
@@ -41,7 +41,7 @@ def register(*, invariance: Invariance = "batch") -> None:
     """
     if Version(transformers.__version__).release < Version(OLDEST).release:
         raise Unsupported(f"transformers is version {transformers.__version__}; harken needs {OLDEST} or later")
-    _arguments.invariance(invariance)
+    _arguments.invariance("invariance", invariance)
     attention, mask = _interfaces(invariance)
     transformers.AttentionInterface.register(NAME, attention)
     transformers.AttentionMaskInterface.register(NAME, mask)
