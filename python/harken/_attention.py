@@ -53,6 +53,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
@@ -74,6 +75,7 @@ def flash_attn_func(
         return_attn_probs: Return (out, lse, s_dmask). With dropout, s_dmask is [B, Hq, Sq, Sk], both lengths rounded up
             to 128: exp(score - the row's largest), negated where dropped. Without, it is None.
         out: [B, Sq, Hq, Dv], to be written in place and returned.
+        seqused_k: [B], int32 or int64: only so many of each sequence's first keys are real, and masks align to those.
         learnable_sink: [Hq]: one more logit in each softmax, with no value.
         return_softmax_lse: Return (out, lse). lse is [B, Hq, Sq] in float32: the log of each softmax's denominator.
         invariance: "batch" keeps a sequence's bits independent of the rest of the batch. "token" also keeps a causal
@@ -144,6 +146,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
@@ -166,6 +169,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
@@ -189,6 +193,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
@@ -215,6 +220,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",

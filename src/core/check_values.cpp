@@ -47,6 +47,8 @@ void require_ordered(const Argument& argument, const Indices& starts, int64_t in
   if (problem.cache.given) fail_cached_sequence(problem, call, sequence);
   const int64_t index = sequence.index;
   if (sequence.fault == Fault::kCuSeqlensQ) fail_past_rows(call.cu_seqlens_q, problem.cu_seqlens_q, index, call.q);
+  if (!problem.packed())
+    fail_entry(call.seqused_k, problem.seqused_k, index, "0 to ", problem.k.rows, ", the length of ", call.k.name());
   const Indices& starts = problem.cu_seqlens_k;
   if (!problem.paged()) {
     if (sequence.fault == Fault::kCuSeqlensK) fail_past_rows(call.cu_seqlens_k, starts, index, call.keys());

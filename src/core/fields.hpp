@@ -104,7 +104,8 @@ enum class FieldKind : uint8_t {
   X(kFloat16,         "q has dtype float16, which it does not take")       \
   X(kBFloat16,        "q has dtype bfloat16, which it does not take")      \
   X(kFloat32,         "q has dtype float32, which it does not take")       \
-  X(kTokenInvariance, "it has no invariance=\"token\"")
+  X(kTokenInvariance, "it has no invariance=\"token\"")                    \
+  X(kDenseSequsedK,   "it has no seqused_k on dense calls")
 
 // clang-format on
 

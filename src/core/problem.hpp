@@ -135,7 +135,7 @@ struct Problem {
 
   HARKEN_HOST_DEVICE bool packed() const { return cu_seqlens_q.given; }
   // Whether sequences can differ in length, which only the device may know.
-  HARKEN_HOST_DEVICE bool ragged() const { return packed() || cache.given; }
+  HARKEN_HOST_DEVICE bool ragged() const { return packed() || cache.given || seqused_k.given; }
   HARKEN_HOST_DEVICE bool paged() const { return k_table.given; }
   // The most keys that a sequence can have.
   HARKEN_HOST_DEVICE uint32_t capacity() const {

@@ -35,8 +35,18 @@ HARKEN_HOST_DEVICE uint32_t as_count(Indices::Entry entry) {
   return entry.high == 0 && entry.low <= INT32_MAX ? entry.low : kNoCount;
 }
 
+// A whole page of q and k, which is the sequence itself unless the problem is ragged.
 HARKEN_HOST_DEVICE Sequence dense_sequence(const Problem& problem, int32_t index) {
   return {index, index, 0, problem.q.rows, index, 0, problem.k.rows};
+}
+
+// A dense sequence of which only the first keys are in use.
+HARKEN_HOST_DEVICE Sequence padded_sequence(const Problem& problem, int32_t index) {
+  Sequence sequence = dense_sequence(problem, index);
+  const uint32_t k_len = as_count(problem.seqused_k.read(index));
+  if (k_len > static_cast<uint32_t>(problem.k.rows)) sequence.fault = Fault::kSequsedK;
+  sequence.k_len = sequence.fault == Fault::kNone ? static_cast<int32_t>(k_len) : 0;
+  return sequence;
 }
 
 HARKEN_HOST_DEVICE Sequence packed_sequence(const Problem& problem, int32_t index) {
@@ -93,7 +103,8 @@ HARKEN_HOST_DEVICE Sequence cached_sequence(const Problem& problem, int32_t inde
 
 HARKEN_HOST_DEVICE Sequence resolve_sequence(const Problem& problem, int32_t index) {
   if (problem.packed()) return packed_sequence(problem, index);
-  return problem.cache.given ? cached_sequence(problem, index) : dense_sequence(problem, index);
+  if (problem.cache.given) return cached_sequence(problem, index);
+  return problem.ragged() ? padded_sequence(problem, index) : dense_sequence(problem, index);
 }
 
 // The rows of a packed q that lie between the first sequence's start and the last one's end. The others are padding.

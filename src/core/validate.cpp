@@ -16,7 +16,6 @@ void require_with(const Argument& argument, const Argument& needed) {
 // Dense, packed and paged calls are told apart by which arguments are there.
 void check_form(const Call& call) {
   require_with(call.cu_seqlens_k, call.cu_seqlens_q);
-  require_with(call.seqused_k, call.cu_seqlens_q);
   require_with(call.block_table, call.cu_seqlens_q);
   require_with(call.v_block_table, call.block_table);
   if (call.cu_seqlens_q.given() && !call.cu_seqlens_k.given() &&
@@ -265,6 +264,7 @@ void settle_features(const Call& call, Problem& problem) {
   features.set(Feature::kBackward, call.is(op::kBackward) || call.will_train);
   features.set(Feature::kCache, call.is(op::kCache));
   features.set(Feature::kTokenInvariance, problem.invariance == HARKEN_INVARIANCE_TOKEN);
+  features.set(Feature::kDenseSequsedK, problem.seqused_k.given && !problem.packed());
   const auto [left, right] = problem.window;
   features.set(Feature::kCausal, right == 0);
   features.set(Feature::kWindow, left != Window::kUnbounded || (right != 0 && right != Window::kUnbounded));

@@ -6,6 +6,7 @@ from functools import partial
 
 from contract.caches import appending, contiguous_cache, paged_cache
 from contract.calls import packed, paged, random_batch, starts
+from contract.padding import padded_dense
 
 LENGTHS = [(20, 30), (300, 320), (5, 70)]
 REQUESTS = [(2, 30), (2, 320), (2, 70)]
@@ -28,6 +29,10 @@ class Fault:
         values = good[self.argument].long() if abs(self.value) >= 2**31 else good[self.argument].clone()
         values[self.place] = self.value
         return batch, good, good | {self.argument: values}
+
+
+def _dense_with_unused_keys(batch):
+    return padded_dense(batch).call
 
 
 def _paged_by_cu_seqlens(batch):
@@ -72,6 +77,8 @@ FAULTS = CACHE_FAULTS | {
     "used-negative": Fault(_gaps, "seqused_k", 1, -1, 1),
     "used-past-the-sequence": Fault(_gaps, "seqused_k", 1, 323, 1),
     "used-past-the-table": Fault(_two_tables, "seqused_k", 1, 21 * 16 + 1, 1),
+    "dense-used-negative": Fault(_dense_with_unused_keys, "seqused_k", 0, -1, 0, REQUESTS),
+    "dense-used-past-the-keys": Fault(_dense_with_unused_keys, "seqused_k", 1, 324, 1, REQUESTS),
     "page-negative": Fault(_two_tables, "block_table", (1, 0), -1, 1),
     "page-that-only-the-last-queries-see": Fault(_two_tables, "block_table", (1, 19), 40, 1),
     "page-past-32-bits": Fault(_two_tables, "block_table", (0, 1), 2**32, 0),

@@ -152,6 +152,15 @@ TEST_F(Dispatch, AFeatureThatIsNotDeclaredIsRefusedByName) {
   expect_failure(HARKEN_UNSUPPORTED, HasSubstr("q has dtype float32"));
 }
 
+TEST_F(Dispatch, SequsedKOnPackedCallsDoesNotVouchForDenseOnes) {
+  call = dense_call();
+  call.args.seqused_k = call.ints({2}, {1, 2});
+  call.move_to({HARKEN_CUDA, kDevice});
+  expect_failure(HARKEN_UNSUPPORTED, HasSubstr("best: it has no seqused_k on dense calls"));
+  second.has.set(Feature::kDenseSequsedK);
+  EXPECT_EQ(chosen(), "second");
+}
+
 TEST_F(Dispatch, AWindowOrATableThatChangesNothingNeedsNoFeature) {
   const Features plain = call.problem().features;
   call.set_window(-1, int64_t{1} << 40);

@@ -15,6 +15,15 @@ TEST(Resolver, DenseSequenceIsAPage) {
   EXPECT_THAT(resolve_sequence(dense_call().problem(), 1), FieldsAre(1, 1, 0, 3, 1, 0, 5, Fault::kNone));
 }
 
+TEST(Resolver, SequsedKCutsADenseSequenceAndMakesItRagged) {
+  Call call = dense_call();
+  EXPECT_FALSE(call.problem().ragged());
+  call.args.seqused_k = call.longs({2}, {(int64_t{1} << 32) + 2, 2});
+  EXPECT_TRUE(call.problem().ragged());
+  EXPECT_THAT(resolve_sequence(call.problem(), 0), FieldsAre(0, 0, 0, 3, 0, 0, 0, Fault::kSequsedK));
+  EXPECT_THAT(resolve_sequence(call.problem(), 1), FieldsAre(1, 1, 0, 3, 1, 0, 2, Fault::kNone));
+}
+
 TEST(Resolver, PackedSequenceIsARunOfRows) {
   Call call = packed_call();
   EXPECT_THAT(resolve_sequence(call.problem(), 1), FieldsAre(1, 0, 2, 3, 0, 3, 4, Fault::kNone));

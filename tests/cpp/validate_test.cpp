@@ -75,6 +75,7 @@ TEST(Validate, Shapes) {
       {packed_call, SPOIL(args.lse.rank = 0), "lse has shape []; expected [4, 5]"},
       {packed_call, SPOIL(args.cu_seqlens_q.shape[0] = 0), "cu_seqlens_q has shape [0]; expected [batch + 1]"},
       {packed_call, SPOIL(args.cu_seqlens_k.shape[0] = 2), "cu_seqlens_k has shape [2]; expected [3]"},
+      {dense_call, SPOIL(args.seqused_k = call.ints({1}, {1})), "seqused_k has shape [1]; expected [2]"},
       {paged_call, SPOIL(args.seqused_k.shape[0] = 1), "seqused_k has shape [1]; expected [2]"},
       {paged_call, SPOIL(args.block_table.shape[0] = 1), "block_table has shape [1, 3]; expected [2, width]"},
       {paged_call, SPOIL(args.v_block_table = args.seqused_k), "v_block_table has shape [2]; expected [2, 3]"},
@@ -86,7 +87,6 @@ TEST(Validate, Shapes) {
 
 TEST(Validate, ArgumentsThatTheFormHasNoUseFor) {
   expect_messages({
-      {dense_call, SPOIL(args.seqused_k = call.ints({2}, {1, 1})), "seqused_k needs cu_seqlens_q, which is missing"},
       {dense_call, SPOIL(args.block_table = call.ints({2, 1}, {0, 1})), "block_table needs cu_seqlens_q"},
       {packed_call, SPOIL(args.cu_seqlens_q = {}), "cu_seqlens_k needs cu_seqlens_q"},
       {packed_call, SPOIL(args.v_block_table = call.ints({2, 1}, {0, 1})), "v_block_table needs block_table"},
@@ -149,6 +149,8 @@ TEST(CheckValues, Lengths) {
        "seqused_k[1] is 5; expected 0 to 4, the sequence's length in cu_seqlens_k"},
       {paged_call, SPOIL(args.seqused_k = call.ints({2}, {3, 7})),
        "seqused_k[1] is 7; expected 0 to 6, as block_table holds 3 pages of 2 keys"},
+      {dense_call, SPOIL(args.seqused_k = call.ints({2}, {5, 6})),
+       "seqused_k[1] is 6; expected 0 to 5, the length of k"},
       {paged_call, SPOIL(args.seqused_k = call.ints({2}, {-1, 6})), "seqused_k[0] is -1"},
       {paged_call, SPOIL(args.seqused_k = {}, args.cu_seqlens_k = call.ints({3}, {0, 3, 10})),
        "cu_seqlens_k[2] is 10; expected at most 6 more than the entry before it"},

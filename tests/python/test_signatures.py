@@ -12,15 +12,16 @@ OPTIONS = (
     "deterministic=False, return_attn_probs=False"
 )
 COMMON = "learnable_sink=None, return_softmax_lse=False, invariance='batch', provider=None"
+USED = "seqused_k=None"
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 SIGNATURES = {
-    "flash_attn_func": f"(q, k, v, {OPTIONS}, out=None, *, {COMMON})",
-    "flash_attn_qkvpacked_func": f"(qkv, {OPTIONS}, out=None, *, {COMMON})",
-    "flash_attn_kvpacked_func": f"(q, kv, {OPTIONS}, out=None, *, {COMMON})",
-    "flash_attn_varlen_qkvpacked_func": f"(qkv, cu_seqlens, max_seqlen, {OPTIONS}, out=None, *, {COMMON})",
-    "flash_attn_varlen_kvpacked_func": f"(q, kv, {LENGTHS}, {OPTIONS}, out=None, *, {COMMON})",
+    "flash_attn_func": f"(q, k, v, {OPTIONS}, out=None, *, {USED}, {COMMON})",
+    "flash_attn_qkvpacked_func": f"(qkv, {OPTIONS}, out=None, *, {USED}, {COMMON})",
+    "flash_attn_kvpacked_func": f"(q, kv, {OPTIONS}, out=None, *, {USED}, {COMMON})",
+    "flash_attn_varlen_qkvpacked_func": f"(qkv, cu_seqlens, max_seqlen, {OPTIONS}, out=None, *, {USED}, {COMMON})",
+    "flash_attn_varlen_kvpacked_func": f"(q, kv, {LENGTHS}, {OPTIONS}, out=None, *, {USED}, {COMMON})",
     "flash_attn_varlen_func": (
-        f"(q, k, v, {LENGTHS}, {OPTIONS}, block_table=None, out=None, *, seqused_k=None, v_block_table=None, {COMMON})"
+        f"(q, k, v, {LENGTHS}, {OPTIONS}, block_table=None, out=None, *, {USED}, v_block_table=None, {COMMON})"
     ),
 }
 SERVING_SIGNATURES = {

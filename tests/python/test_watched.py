@@ -31,7 +31,7 @@ import harken
 from harken import flash_attn_func
 
 LENGTH = LENGTHS[-1]
-TRAINED = ["dense", "qkvpacked", "kvpacked", "varlen", "varlen_qkvpacked", "varlen_kvpacked", "merge"]
+TRAINED = ["dense", "padded", "qkvpacked", "kvpacked", "varlen", "varlen_qkvpacked", "varlen_kvpacked", "merge"]
 WRITTEN = {
     "paged_into_out": ["out"],
     "cache_append": ["k_cache", "v_cache"],
@@ -270,6 +270,7 @@ def test_flops_are_counted_as_for_pytorchs_own_attention():
 @pytest.mark.parametrize(
     ("name", "scores"),
     [
+        ("padded", LENGTH * (4 + LENGTH - 5)),
         ("varlen", 5 * 4 + (LENGTH - 5) ** 2),
         ("varlen_qkvpacked", 5 * 5 + (LENGTH - 5) ** 2),
         ("paged_into_out", 5 * 9 + (LENGTH - 5) * LENGTH),

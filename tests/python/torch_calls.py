@@ -89,6 +89,11 @@ class Calls:
         q, kv = self._leaf(2, self._length, HEADS, HEAD_SIZE), self._leaf(2, self._length, 2, KV_HEADS, HEAD_SIZE)
         return harken.flash_attn_kvpacked_func, {"q": q, "kv": kv, "return_attn_probs": True, **SAME_BITS}
 
+    def padded(self):
+        qkv = {name: self._leaf(2, self._length, HEADS if name == "q" else KV_HEADS, HEAD_SIZE) for name in "qkv"}
+        used = {"seqused_k": self._integers([4, self._length - 5])}
+        return harken.flash_attn_func, qkv | used | {"causal": True} | SAME_BITS
+
     def varlen(self):
         qkv = {name: self._leaf(self._length, HEADS if name == "q" else KV_HEADS, HEAD_SIZE) for name in "qkv"}
         options = {"seqused_k": self._integers([4, self._length - 5]), "causal": True, "return_softmax_lse": True}
@@ -243,6 +248,7 @@ def check_operators(function, keywords, expected):
 OPERATORS = {
     "dense": ["attention", "attention_backward"],
     "varlen_qkvpacked": ["attention", "attention_backward"],
+    "padded": ["attention", "attention_backward"],
     "paged_into_out": ["attention_into"],
     "cache_read": ["kvcache_read"],
     "cache_append": ["kvcache_append"],

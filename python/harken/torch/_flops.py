@@ -21,7 +21,8 @@ def _scores(call: Call) -> Any:
     """How many pairs of a query and a key each head has. Without values, all sequences are taken for the longest."""
     q, q_starts, k_starts, used_keys = call["q"], call["cu_seqlens_q"], call["cu_seqlens_k"], call["seqused_k"]
     if q_starts is None:
-        return q.shape[0] * q.shape[1] * (q if call["k"] is None else call["k"]).shape[1]
+        keys = q.shape[0] * (q if call["k"] is None else call["k"]).shape[1]
+        return q.shape[1] * (int(used_keys.sum()) if used_keys is not None and _has_values(used_keys) else keys)
     if not _has_values(q_starts, k_starts, used_keys):
         return (q_starts.shape[0] - 1) * call["max_seqlen_q"] * call["max_seqlen_k"]
     keys = (q_starts if k_starts is None else k_starts).diff() if used_keys is None else used_keys

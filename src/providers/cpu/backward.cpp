@@ -12,8 +12,17 @@ struct alignas(64) CacheLine {
   float floats[16];
 };
 
-// The rows before, between and after the sequences, which no task writes.
-void clear_unused(const Problem& problem, const Gradients& gradients) {
+// No task writes the rows that these two clear.
+
+void clear_unused_of_dense(const Problem& problem, const Gradients& gradients) {
+  for (int32_t index = 0; index < problem.sequences; ++index) {
+    const Range unused = {resolve_sequence(problem, index).k_len, problem.k.rows};
+    for (const Rows& gradient : {gradients.dk, gradients.dv}) clear_rows(gradient, problem.dtype, index, unused);
+  }
+}
+
+// Those before, between and after the sequences.
+void clear_unused_of_packed(const Problem& problem, const Gradients& gradients) {
   const Range used = rows_in_sequences(problem);
   clear_rows(gradients.dq, problem.dtype, 0, {0, used.begin});
   clear_rows(gradients.dq, problem.dtype, 0, {used.end, problem.q.rows});
@@ -50,7 +59,7 @@ void backward(const Problem& problem, const Dropout& dropout, const Gradients& g
       sum += kernel.sink_gradient(problem, gradients, resolve_sequence(problem, index), head);
     gradients.dsink[head * gradients.dsink_stride] = static_cast<float>(sum);
   });
-  if (problem.packed()) clear_unused(problem, gradients);
+  problem.packed() ? clear_unused_of_packed(problem, gradients) : clear_unused_of_dense(problem, gradients);
 }
 
 }  // namespace harken::cpu
