@@ -98,6 +98,9 @@ typedef struct harken_forward_args {
    * gets the bits that rounding out drops. Only a provider with a backward pass takes it, and it changes no other bit.
    */
   harken_tensor out_remainder;
+  /* Optional, [B]: only so many of each sequence's first queries are real, and masks align to those. The rest are
+   * padding, where out is zero and lse is -inf. */
+  harken_tensor seqused_q;
 } harken_forward_args;
 
 /* The tensors of the backward pass of a dense or packed call. Its options are those of the forward pass. */
@@ -123,6 +126,7 @@ typedef struct harken_backward_args {
   /* Optional: what the forward pass or the merge wrote beside this out. Without it, dq and dk lose accuracy where V has
    * a mean. Zeros are the same as none. */
   harken_tensor out_remainder;
+  harken_tensor seqused_q; /* That of the forward pass. */
 } harken_backward_args;
 
 /* The tensors of a call on a KV cache. block_table makes the cache paged. k and v are stored in it before the queries

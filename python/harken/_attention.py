@@ -53,6 +53,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
@@ -75,7 +76,9 @@ def flash_attn_func(
         return_attn_probs: Return (out, lse, s_dmask). With dropout, s_dmask is [B, Hq, Sq, Sk], both lengths rounded up
             to 128: exp(score - the row's largest), negated where dropped. Without, it is None.
         out: [B, Sq, Hq, Dv], to be written in place and returned.
-        seqused_k: [B], int32 or int64: only so many of each sequence's first keys are real, and masks align to those.
+        seqused_q: [B], int32 or int64: only so many of each sequence's first queries are real, and masks align to
+            those. The others are padding, where out is 0 and lse is -inf.
+        seqused_k: Likewise for keys. Unused queries and keys may hold anything, and their gradients are 0.
         learnable_sink: [Hq]: one more logit in each softmax, with no value.
         return_softmax_lse: Return (out, lse). lse is [B, Hq, Sq] in float32: the log of each softmax's denominator.
         invariance: "batch" keeps a sequence's bits independent of the rest of the batch. "token" also keeps a causal
@@ -108,6 +111,7 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     out: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     v_block_table: Tensor | None = None,
     learnable_sink: Tensor | None = None,
@@ -146,6 +150,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
@@ -169,6 +174,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
@@ -193,6 +199,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,
@@ -220,6 +227,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
     out: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_softmax_lse: bool = False,

@@ -47,6 +47,10 @@ void require_ordered(const Argument& argument, const Indices& starts, int64_t in
   if (problem.cache.given) fail_cached_sequence(problem, call, sequence);
   const int64_t index = sequence.index;
   if (sequence.fault == Fault::kCuSeqlensQ) fail_past_rows(call.cu_seqlens_q, problem.cu_seqlens_q, index, call.q);
+  if (sequence.fault == Fault::kSequsedQ) {
+    fail_entry(call.seqused_q, problem.seqused_q, index, "0 to ", sequence.q_len, ", the sequence's rows in ",
+               call.q.name());
+  }
   if (!problem.packed())
     fail_entry(call.seqused_k, problem.seqused_k, index, "0 to ", problem.k.rows, ", the length of ", call.k.name());
   const Indices& starts = problem.cu_seqlens_k;

@@ -95,7 +95,8 @@ enum class FieldKind : uint8_t {
   X(window_size,     kWindow,      kAttention,        0,                          false, kWindow)        \
   X(softcap,         kNumber,      kAttention,        0,                          false, kSoftcap)       \
   X(alibi_slopes,    kFloats,      kAttention,        0,                          false, kAlibi)         \
-  X(learnable_sink,  kFloats,      kAttention,        0,                          true,  kSink)
+  X(learnable_sink,  kFloats,      kAttention,        0,                          true,  kSink)          \
+  X(seqused_q,       kLengths,     kBothPasses,       0,                          false, kSequsedQ)
 
 // The features that no single field stands for, and the words for a provider that lacks one.
 #define HARKEN_OTHER_FEATURES(X)                                           \

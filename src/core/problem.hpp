@@ -132,10 +132,11 @@ struct Problem {
   uint8_t* out_remainder = nullptr;
 
   Features features;  // Those that it needs.
+  Indices seqused_q;
 
   HARKEN_HOST_DEVICE bool packed() const { return cu_seqlens_q.given; }
   // Whether sequences can differ in length, which only the device may know.
-  HARKEN_HOST_DEVICE bool ragged() const { return packed() || cache.given || seqused_k.given; }
+  HARKEN_HOST_DEVICE bool ragged() const { return packed() || cache.given || seqused_q.given || seqused_k.given; }
   HARKEN_HOST_DEVICE bool paged() const { return k_table.given; }
   // The most keys that a sequence can have.
   HARKEN_HOST_DEVICE uint32_t capacity() const {

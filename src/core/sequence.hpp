@@ -8,7 +8,16 @@
 namespace harken {
 
 // The argument whose values put a sequence outside its tensors.
-enum class Fault : int32_t { kNone, kCuSeqlensQ, kCuSeqlensK, kSequsedK, kCacheSeqlens, kCacheBatchIdx, kCacheLeftpad };
+enum class Fault : int32_t {
+  kNone,
+  kCuSeqlensQ,
+  kCuSeqlensK,
+  kSequsedK,
+  kCacheSeqlens,
+  kCacheBatchIdx,
+  kCacheLeftpad,
+  kSequsedQ
+};
 
 struct Sequence {
   int32_t index = 0;
@@ -40,11 +49,23 @@ HARKEN_HOST_DEVICE Sequence dense_sequence(const Problem& problem, int32_t index
   return {index, index, 0, problem.q.rows, index, 0, problem.k.rows};
 }
 
-// A dense sequence of which only the first keys are in use.
+// Leaves a sequence only its real queries. With a bad count it keeps them all, so that they all come back NaN.
+HARKEN_HOST_DEVICE void cut_queries(const Problem& problem, Indices::Entry used, Sequence& sequence) {
+  if (!problem.seqused_q.given) return;
+  if (as_count(used) > static_cast<uint32_t>(sequence.q_len)) {
+    sequence.fault = Fault::kSequsedQ;
+  } else {
+    sequence.q_len = static_cast<int32_t>(used.low);
+  }
+}
+
+// A dense sequence of which only the first queries or keys are in use.
 HARKEN_HOST_DEVICE Sequence padded_sequence(const Problem& problem, int32_t index) {
+  const Indices::Entry entries[] = {problem.seqused_q.read(index), problem.seqused_k.read(index)};
   Sequence sequence = dense_sequence(problem, index);
-  const uint32_t k_len = as_count(problem.seqused_k.read(index));
+  const uint32_t k_len = problem.seqused_k.given ? as_count(entries[1]) : problem.k.rows;
   if (k_len > static_cast<uint32_t>(problem.k.rows)) sequence.fault = Fault::kSequsedK;
+  cut_queries(problem, entries[0], sequence);
   sequence.k_len = sequence.fault == Fault::kNone ? static_cast<int32_t>(k_len) : 0;
   return sequence;
 }
@@ -53,7 +74,7 @@ HARKEN_HOST_DEVICE Sequence packed_sequence(const Problem& problem, int32_t inde
   const auto next = static_cast<uint32_t>(index) + 1;
   const Indices::Entry entries[] = {problem.cu_seqlens_q.read(index), problem.cu_seqlens_q.read(next),
                                     problem.cu_seqlens_k.read(index), problem.cu_seqlens_k.read(next),
-                                    problem.seqused_k.read(index)};
+                                    problem.seqused_k.read(index),    problem.seqused_q.read(index)};
   Sequence sequence{index};
   const int64_t q_begin = problem.cu_seqlens_q.value(entries[0]);
   const int64_t q_end = problem.cu_seqlens_q.value(entries[1]);
@@ -72,7 +93,11 @@ HARKEN_HOST_DEVICE Sequence packed_sequence(const Problem& problem, int32_t inde
   if (has_starts && !(ordered && k_end - (problem.paged() ? k_begin : 0) <= problem.capacity())) {
     sequence.fault = Fault::kCuSeqlensK;
   }
-  if (q_begin < 0 || q_end < q_begin || q_end > problem.q.rows) sequence.fault = Fault::kCuSeqlensQ;
+  if (q_begin < 0 || q_end < q_begin || q_end > problem.q.rows) {
+    sequence.fault = Fault::kCuSeqlensQ;
+  } else {
+    cut_queries(problem, entries[5], sequence);
+  }
   if (sequence.fault == Fault::kNone) {
     sequence.k_begin = problem.paged() ? 0 : static_cast<int32_t>(k_begin);
     sequence.k_len = static_cast<int32_t>(k_len);
@@ -112,6 +137,14 @@ HARKEN_HOST_DEVICE Range rows_in_sequences(const Problem& problem) {
   const auto begin = clamped<int64_t>(problem.cu_seqlens_q.at(0), 0, problem.q.rows);
   const auto end = clamped<int64_t>(problem.cu_seqlens_q.at(problem.sequences), begin, problem.q.rows);
   return {static_cast<int32_t>(begin), static_cast<int32_t>(end)};
+}
+
+// The rows of a sequence's page of q that follow its real queries and precede the next sequence. They are padding too.
+HARKEN_HOST_DEVICE Range padding_rows(const Problem& problem, const Sequence& sequence) {
+  const int32_t begin = sequence.q_begin + sequence.q_len;
+  if (!problem.seqused_q.given) return {begin, begin};
+  const int64_t end = problem.packed() ? problem.cu_seqlens_q.at(sequence.index + 1U) : problem.q.rows;
+  return {begin, static_cast<int32_t>(clamped<int64_t>(end, begin, problem.q.rows))};
 }
 
 // The last of some sequences that starts at or before a row, or else the first.

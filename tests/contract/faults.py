@@ -35,6 +35,13 @@ def _dense_with_unused_keys(batch):
     return padded_dense(batch).call
 
 
+def _all_queries_used(batch, layout=packed):
+    return layout(batch) | {"seqused_q": batch.q_lens.int()}
+
+
+_dense_with_both = partial(_all_queries_used, layout=_dense_with_unused_keys)
+
+
 def _paged_by_cu_seqlens(batch):
     return _two_tables(batch) | {"seqused_k": None, "cu_seqlens_k": starts(batch.k_lens).int()}
 
@@ -79,6 +86,9 @@ FAULTS = CACHE_FAULTS | {
     "used-past-the-table": Fault(_two_tables, "seqused_k", 1, 21 * 16 + 1, 1),
     "dense-used-negative": Fault(_dense_with_unused_keys, "seqused_k", 0, -1, 0, REQUESTS),
     "dense-used-past-the-keys": Fault(_dense_with_unused_keys, "seqused_k", 1, 324, 1, REQUESTS),
+    "used-queries-negative": Fault(_all_queries_used, "seqused_q", 0, -1, 0),
+    "used-queries-past-the-sequence": Fault(_all_queries_used, "seqused_q", 1, 301, 1),
+    "dense-used-queries-past-32-bits": Fault(_dense_with_both, "seqused_q", LAST, 2**32 + 1, LAST, REQUESTS),
     "page-negative": Fault(_two_tables, "block_table", (1, 0), -1, 1),
     "page-that-only-the-last-queries-see": Fault(_two_tables, "block_table", (1, 19), 40, 1),
     "page-past-32-bits": Fault(_two_tables, "block_table", (0, 1), 2**32, 0),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from contract.calls import NAN, starts
+from contract.calls import NAN, packed, starts
 
 
 @dataclass
@@ -43,3 +43,14 @@ def padded_dense(batch, used=("seqused_k",), spare=3):
         call |= {name: _spread(getattr(batch, name), places[side], torch.Size((len(lengths), room))) for name in names}
     call["out"] = call["q"].new_full((*call["q"].shape[:-1], batch.v.shape[-1]), NAN)
     return Padded(call, places["q"], places["k"])
+
+
+def padded_packed(batch, layout=packed):
+    """Up to 200 unused queries follow each sequence, which is more than a tile, and 5 more end q."""
+    rooms = batch.q_lens + torch.tensor([3, 0, 200, 1]).repeat(len(batch.q_lens))[: len(batch.q_lens)]
+    call, q_rows = layout(batch), _places(batch.q_lens, rooms)
+    q = _spread(batch.q, q_rows, torch.Size([int(rooms.sum()) + 5]))
+    call |= {"q": q, "out": q.new_full((*q.shape[:-1], batch.v.shape[-1]), NAN)}
+    call |= {"cu_seqlens_q": starts(rooms).int(), "seqused_q": batch.q_lens.int()}
+    k_starts = starts(batch.k_lens) if call["cu_seqlens_k"] is None else call["cu_seqlens_k"]
+    return Padded(call, q_rows, _places(batch.k_lens, k_starts.diff().long()))

@@ -51,7 +51,17 @@ def test_keys_left_of_every_window_reach_no_gradient(gpu_trainer):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("fault", ["queries-past-the-end", "keys-before-the-start", "keys-decreasing", "used-negative"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "queries-past-the-end",
+        "keys-before-the-start",
+        "keys-decreasing",
+        "used-negative",
+        "used-queries-negative",
+        "dense-used-negative",
+    ],
+)
 def test_a_bad_length_makes_every_gradient_nan(gpu_trainer, fault):
     batch, _, bad = FAULTS[fault].plant(gpu_trainer)
     assert all(x.isnan().all() for x in gradients(gpu_trainer, bad, incoming(batch)[0]).values())

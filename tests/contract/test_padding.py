@@ -1,5 +1,7 @@
 """Sequences that use only their first rows give the bits of the same sequences without padding."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from contract.calls import (
     every_option,
     function_for,
     packed,
+    paged,
     random_batch,
     run,
     same_bits,
@@ -19,12 +22,16 @@ from contract.calls import (
 )
 from contract.formula import assert_right
 from contract.gradients import assert_close, gradients, incoming, plain_gradients
-from contract.padding import padded_dense
+from contract.padding import padded_dense, padded_packed
 
 EQUAL_QUERIES = [(40, keys) for keys in (1, 70, 0, 200, 39, 290, 40)]
 # Lengths, and the layout.
 LAYOUTS = {
     "dense-keys": (EQUAL_QUERIES, padded_dense),
+    "dense-queries": ([(keys, queries) for queries, keys in EQUAL_QUERIES], partial(padded_dense, used=["seqused_q"])),
+    "dense-both": (MIXED, partial(padded_dense, used=["seqused_q", "seqused_k"])),
+    "packed-queries": (MIXED, padded_packed),
+    "packed-both": (MIXED, partial(padded_packed, layout=partial(packed, gap=3))),
 }
 OPTIONS = {
     "plain": {},
@@ -56,8 +63,13 @@ def test_results(target, layout, options):
     check_forward(target, batch, pad(batch))
 
 
+def test_paged_keys(target):
+    batch = random_batch(target, causal=True)
+    check_forward(target, batch, padded_packed(batch, paged))
+
+
 @pytest.mark.smoke
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["dense-keys", "dense-both", "packed-both"])
 def test_a_decode_that_splits_its_keys_with_strided_int64_lengths(target, layout):
     batch = random_batch(target, [(1, 2500), (1, 30), (1, 0)], causal=True)
     padded = LAYOUTS[layout][1](batch)
@@ -104,12 +116,13 @@ def test_dropout_keeps_the_same_weights(trainer, layout):
         results.append((out.cpu().flatten(0, -3), s_dmask.cpu()))
     (out, s_dmask), (want_out, want_s_dmask) = results
     assert same_bits(out[padded.q_rows], want_out)
-    assert same_bits(s_dmask, want_s_dmask)
+    assert same_bits(s_dmask[..., : want_s_dmask.shape[-2], : want_s_dmask.shape[-1]], want_s_dmask)
+    assert s_dmask.count_nonzero() == want_s_dmask.count_nonzero()
 
 
 def test_stacked_inputs_take_the_same_lengths(target):
-    batch = random_batch(target, [(40, 40), (40, 13)], (2, 2), causal=True)
-    call = to_device(target, padded_dense(batch, spare=0).call | {"out": None})
+    batch = random_batch(target, [(25, 40), (40, 13)], (2, 2), causal=True)
+    call = to_device(target, padded_dense(batch, ["seqused_q", "seqused_k"]).call | {"out": None})
     q, k, v = (call.pop(name) for name in "qkv")
     want = harken.flash_attn_func(q, k, v, **call)
     assert same_bits(harken.flash_attn_kvpacked_func(q, torch.stack([k, v], 2), **call), want)

@@ -61,8 +61,9 @@ class Call {
 
   // Only relabels the tensors.
   void move_to(Device device) {
-    for (harken_tensor* tensor : {&args.q, &args.k, &args.v, &args.out, &args.lse, &args.cu_seqlens_q,
-                                  &args.cu_seqlens_k, &args.seqused_k, &args.block_table, &args.v_block_table}) {
+    for (harken_tensor* tensor :
+         {&args.q, &args.k, &args.v, &args.out, &args.lse, &args.cu_seqlens_q, &args.cu_seqlens_k, &args.seqused_q,
+          &args.seqused_k, &args.block_table, &args.v_block_table}) {
       tensor->device_type = device.type;
       tensor->device_index = device.index;
     }

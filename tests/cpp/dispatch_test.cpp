@@ -131,6 +131,10 @@ TEST_F(Dispatch, AFeatureThatIsNotDeclaredIsRefusedByName) {
   Options& options = call.options;
   const std::tuple<Feature, const char*, std::function<void()>> cases[] = {
       {Feature::kSoftcap, "it has no softcap", [&] { options.softcap = 5; }},
+      {Feature::kSequsedQ, "it has no seqused_q",
+       [&] {
+         call.args.seqused_q = on_device(call.ints({2}, {1, 1}));
+       }},
       {Feature::kCausal, "it has no causal", [&] { options.causal = 1; }},
       {Feature::kWindow, "it has no window_size", [&] { call.set_window(1, 0); }},
       {Feature::kAlibi, "it has no alibi_slopes", [&] { options.alibi_slopes = on_device(call.filled({4}, 1)); }},

@@ -24,6 +24,50 @@ TEST(Resolver, SequsedKCutsADenseSequenceAndMakesItRagged) {
   EXPECT_THAT(resolve_sequence(call.problem(), 1), FieldsAre(1, 1, 0, 3, 1, 0, 2, Fault::kNone));
 }
 
+TEST(Resolver, SequsedQTurnsASequencesLastRowsIntoPadding) {
+  for (Call (*make)() : {dense_call, packed_call, paged_call}) {
+    Call call = make();
+    const Sequence whole = resolve_sequence(call.problem(), 1);
+    EXPECT_TRUE(padding_rows(call.problem(), whole).empty());
+    call.args.seqused_q = call.ints({2}, {0, 1});
+    const Problem problem = call.problem();
+    const Sequence cut = resolve_sequence(problem, 1);
+    EXPECT_TRUE(problem.ragged());
+    EXPECT_THAT(cut,
+                FieldsAre(1, whole.q_page, whole.q_begin, 1, whole.k_page, whole.k_begin, whole.k_len, Fault::kNone));
+    EXPECT_EQ(cut.position(0), cut.k_len - 1);
+    EXPECT_THAT(padding_rows(problem, cut), FieldsAre(whole.q_begin + 1, whole.q_begin + 3));
+  }
+}
+
+TEST(Resolver, BadSequsedQSpoilsAllOfItsSequencesRows) {
+  for (Call (*make)() : {dense_call, packed_call}) {
+    for (const int64_t used : {int64_t{-1}, int64_t{4}, (int64_t{1} << 32) + 1}) {
+      Call call = make();
+      call.args.seqused_q = call.longs({2}, {1, used});
+      const Problem problem = call.problem();
+      const Sequence bad = resolve_sequence(problem, 1);
+      EXPECT_EQ(bad.fault, Fault::kSequsedQ);
+      EXPECT_EQ(bad.k_len, 0);
+      EXPECT_EQ(rows_to_poison(problem, bad).size(), 3);
+      EXPECT_TRUE(padding_rows(problem, bad).empty());
+      EXPECT_EQ(resolve_sequence(problem, 0).fault, Fault::kNone);
+    }
+  }
+}
+
+TEST(Resolver, PaddingStaysInsideQWhateverTheStarts) {
+  Call call = packed_call();
+  call.args.seqused_q = call.ints({2}, {1, 1});
+  for (const int32_t middle : {INT32_MIN, -1, 0, 4, 5, 6, INT32_MAX}) {
+    call.args.cu_seqlens_q = call.ints({3}, {1, middle, 9});
+    for (const int32_t index : {0, 1}) {
+      const Range rows = padding_rows(call.problem(), resolve_sequence(call.problem(), index));
+      EXPECT_TRUE(0 <= rows.begin && rows.begin <= rows.end && rows.end <= 5) << middle;
+    }
+  }
+}
+
 TEST(Resolver, PackedSequenceIsARunOfRows) {
   Call call = packed_call();
   EXPECT_THAT(resolve_sequence(call.problem(), 1), FieldsAre(1, 0, 2, 3, 0, 3, 4, Fault::kNone));

@@ -32,6 +32,7 @@ WRONG = {
     "window_size": [None, 5, (5,), (1, 2, 3), (1.5, 0), (None, 0), "ab", {1, 2}, (torch.ones(2).int(), 0)],
     "alibi_slopes": [[0.1, 0.2], np.ones(2), np.ones(2, np.int32)],
     "learnable_sink": [0.0, np.ones((1, 2), np.float32)],
+    "seqused_q": [6, STARTS, np.float32([6])],
     "seqused_k": [6, STARTS],
     "block_table": [[[0]]],
     "v_block_table": [np.int32([[0]])],

@@ -12,7 +12,7 @@ OPTIONS = (
     "deterministic=False, return_attn_probs=False"
 )
 COMMON = "learnable_sink=None, return_softmax_lse=False, invariance='batch', provider=None"
-USED = "seqused_k=None"
+USED = "seqused_q=None, seqused_k=None"
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 SIGNATURES = {
     "flash_attn_func": f"(q, k, v, {OPTIONS}, out=None, *, {USED}, {COMMON})",

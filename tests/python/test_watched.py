@@ -270,7 +270,8 @@ def test_flops_are_counted_as_for_pytorchs_own_attention():
 @pytest.mark.parametrize(
     ("name", "scores"),
     [
-        ("padded", LENGTH * (4 + LENGTH - 5)),
+        ("padded", LENGTH * 4 + 9 * (LENGTH - 5)),
+        ("varlen_kvpacked", 2 * 5 + (LENGTH - 6) * (LENGTH - 5)),
         ("varlen", 5 * 4 + (LENGTH - 5) ** 2),
         ("varlen_qkvpacked", 5 * 5 + (LENGTH - 5) ** 2),
         ("paged_into_out", 5 * 9 + (LENGTH - 5) * LENGTH),

@@ -91,7 +91,7 @@ class Calls:
 
     def padded(self):
         qkv = {name: self._leaf(2, self._length, HEADS if name == "q" else KV_HEADS, HEAD_SIZE) for name in "qkv"}
-        used = {"seqused_k": self._integers([4, self._length - 5])}
+        used = {"seqused_q": self._integers([self._length, 9]), "seqused_k": self._integers([4, self._length - 5])}
         return harken.flash_attn_func, qkv | used | {"causal": True} | SAME_BITS
 
     def varlen(self):
@@ -109,7 +109,8 @@ class Calls:
 
     def varlen_kvpacked(self):
         q, kv = self._leaf(self._length, HEADS, HEAD_SIZE), self._leaf(self._length, 2, KV_HEADS, HEAD_SIZE)
-        return harken.flash_attn_varlen_kvpacked_func, {"q": q, "kv": kv} | self._lengths() | SAME_BITS
+        used = {"seqused_q": self._integers([2, self._length - 6])}
+        return harken.flash_attn_varlen_kvpacked_func, {"q": q, "kv": kv} | self._lengths() | used | SAME_BITS
 
     def paged_into_out(self):
         return harken.flash_attn_varlen_func, {

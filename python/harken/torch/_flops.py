@@ -19,14 +19,18 @@ def _has_values(*tensors: Tensor | None) -> bool:
 
 def _scores(call: Call) -> Any:
     """How many pairs of a query and a key each head has. Without values, all sequences are taken for the longest."""
-    q, q_starts, k_starts, used_keys = call["q"], call["cu_seqlens_q"], call["cu_seqlens_k"], call["seqused_k"]
+    q, q_starts, k_starts = call["q"], call["cu_seqlens_q"], call["cu_seqlens_k"]
+    used = call.get("seqused_q"), call["seqused_k"]
     if q_starts is None:
-        keys = q.shape[0] * (q if call["k"] is None else call["k"]).shape[1]
-        return q.shape[1] * (int(used_keys.sum()) if used_keys is not None and _has_values(used_keys) else keys)
-    if not _has_values(q_starts, k_starts, used_keys):
-        return (q_starts.shape[0] - 1) * call["max_seqlen_q"] * call["max_seqlen_k"]
-    keys = (q_starts if k_starts is None else k_starts).diff() if used_keys is None else used_keys
-    return int((q_starts.diff().long() * keys).sum())
+        batch, lengths = q.shape[0], (q.shape[1], (q if call["k"] is None else call["k"]).shape[1])
+    else:
+        batch, lengths = q_starts.shape[0] - 1, (call["max_seqlen_q"], call["max_seqlen_k"])
+    if not _has_values(q_starts, k_starts, *used) or q_starts is used[0] is used[1] is None:
+        return batch * lengths[0] * lengths[1]
+    if q_starts is not None:
+        lengths = q_starts.diff().long(), (q_starts if k_starts is None else k_starts).diff()
+    queries, keys = (length if x is None else x.long() for length, x in zip(lengths, used, strict=True))
+    return int((queries * keys).sum())
 
 
 def _count(products_over_d: int, products_over_dv: int, call: Call) -> Any:

@@ -12,29 +12,16 @@ struct alignas(64) CacheLine {
   float floats[16];
 };
 
-// No task writes the rows that these two clear.
-
-void clear_unused_of_dense(const Problem& problem, const Gradients& gradients) {
+// The keys before, between and after the sequences', which no task writes.
+void clear_unused_keys(const Problem& problem, const Rows& gradient) {
+  int32_t written = 0;
   for (int32_t index = 0; index < problem.sequences; ++index) {
-    const Range unused = {resolve_sequence(problem, index).k_len, problem.k.rows};
-    for (const Rows& gradient : {gradients.dk, gradients.dv}) clear_rows(gradient, problem.dtype, index, unused);
+    const Sequence sequence = resolve_sequence(problem, index);
+    const Range unused = problem.packed() ? Range{written, sequence.k_begin} : Range{sequence.k_len, gradient.rows};
+    clear_rows(gradient, problem.dtype, sequence.k_page, unused);
+    written = sequence.k_begin + sequence.k_len;
   }
-}
-
-// Those before, between and after the sequences.
-void clear_unused_of_packed(const Problem& problem, const Gradients& gradients) {
-  const Range used = rows_in_sequences(problem);
-  clear_rows(gradients.dq, problem.dtype, 0, {0, used.begin});
-  clear_rows(gradients.dq, problem.dtype, 0, {used.end, problem.q.rows});
-  for (const Rows& gradient : {gradients.dk, gradients.dv}) {
-    int32_t written = 0;
-    for (int32_t index = 0; index < problem.sequences; ++index) {
-      const Sequence sequence = resolve_sequence(problem, index);
-      clear_rows(gradient, problem.dtype, 0, {written, sequence.k_begin});
-      written = sequence.k_begin + sequence.k_len;
-    }
-    clear_rows(gradient, problem.dtype, 0, {written, problem.k.rows});
-  }
+  if (problem.packed()) clear_rows(gradient, problem.dtype, 0, {written, gradient.rows});
 }
 
 }  // namespace
@@ -59,7 +46,9 @@ void backward(const Problem& problem, const Dropout& dropout, const Gradients& g
       sum += kernel.sink_gradient(problem, gradients, resolve_sequence(problem, index), head);
     gradients.dsink[head * gradients.dsink_stride] = static_cast<float>(sum);
   });
-  problem.packed() ? clear_unused_of_packed(problem, gradients) : clear_unused_of_dense(problem, gradients);
+  for_each_padding(problem, [&](int32_t page, Range rows) { clear_rows(gradients.dq, problem.dtype, page, rows); });
+  clear_unused_keys(problem, gradients.dk);
+  clear_unused_keys(problem, gradients.dv);
 }
 
 }  // namespace harken::cpu

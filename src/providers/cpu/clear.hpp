@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "core/problem.hpp"
+#include "core/sequence.hpp"
 
 namespace harken::cpu {
 
@@ -18,6 +18,20 @@ inline void clear_rows(const Rows& tensor, harken_dtype dtype, int32_t page, Ran
         std::memset(static_cast<std::byte*>(tensor.data) + offset * size, 0, run * size);
       }
     }
+  }
+}
+
+// Calls clear(page, rows) for all the rows of q that are no sequence's real queries.
+template <typename Clear>
+void for_each_padding(const Problem& problem, Clear clear) {
+  if (problem.packed()) {
+    const Range used = rows_in_sequences(problem);
+    clear(0, Range{0, used.begin});
+    clear(0, Range{used.end, problem.q.rows});
+  }
+  for (int32_t index = 0; problem.seqused_q.given && index < problem.sequences; ++index) {
+    const Sequence sequence = resolve_sequence(problem, index);
+    clear(sequence.q_page, padding_rows(problem, sequence));
   }
 }
 

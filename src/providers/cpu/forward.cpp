@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <memory>
@@ -11,15 +12,19 @@ namespace harken::cpu {
 namespace {
 
 void clear_padding(const Problem& problem) {
-  const Range used = rows_in_sequences(problem);
   const Rows& lse = problem.lse;
-  for (const Range padding : {Range{0, used.begin}, Range{used.end, problem.q.rows}}) {
-    clear_rows(problem.out, problem.dtype, 0, padding);
+  for_each_padding(problem, [&](int32_t page, Range padding) {
+    const Rows& out = problem.out;
+    clear_rows(out, problem.dtype, page, padding);
+    if (problem.out_remainder != nullptr) {  // Nothing reads these bytes, but an operator's results must repeat.
+      std::fill(problem.out_remainder + out.contiguous_offset(page, padding.begin, 0),
+                problem.out_remainder + out.contiguous_offset(page, padding.end, 0), 0);
+    }
     for (int32_t row = padding.begin; lse.data != nullptr && row < padding.end; ++row) {
       for (int32_t head = 0; head < lse.heads; ++head)
-        static_cast<float*>(lse.data)[lse.offset(0, row, head)] = -INFINITY;
+        static_cast<float*>(lse.data)[lse.offset(page, row, head)] = -INFINITY;
     }
-  }
+  });
 }
 
 void write_s_dmask(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int threads,
@@ -58,7 +63,7 @@ void forward(const Problem& problem, const Dropout& dropout, const Kernel& kerne
     const SplitUnit& split = schedule.split_units()[task];
     kernel.combine_chunks(problem, dropout, split.unit, scratch[thread], &partials[split.first_float]);
   });
-  if (problem.packed()) clear_padding(problem);
+  clear_padding(problem);
   if (!dropout.s_dmask.empty()) write_s_dmask(problem, dropout, kernel, schedule.threads(), interrupt);
 }
 

@@ -58,11 +58,11 @@ class CpuProvider final : public Provider {
   }
   Features features() const override {
     using enum Feature;
-    constexpr Features kFeatures = {kFloat16,         kBFloat16, kFloat32,     kLse,      kPacked,        kSequsedK,
-                                    kDenseSequsedK,   kPaged,    kValueTable,  kCache,    kCacheBatchIdx, kCacheLeftpad,
-                                    kRotary,          kCausal,   kWindow,      kSoftcap,  kAlibi,         kSink,
-                                    kTokenInvariance, kDropout,  kDropoutMask, kBackward, kRemainder,     kLseGradient,
-                                    kDeterministic};
+    constexpr Features kFeatures = {kFloat16,      kBFloat16,        kFloat32, kLse,         kPacked,   kSequsedQ,
+                                    kSequsedK,     kDenseSequsedK,   kPaged,   kValueTable,  kCache,    kCacheBatchIdx,
+                                    kCacheLeftpad, kRotary,          kCausal,  kWindow,      kSoftcap,  kAlibi,
+                                    kSink,         kTokenInvariance, kDropout, kDropoutMask, kBackward, kRemainder,
+                                    kLseGradient,  kDeterministic};
     return kFeatures;
   }
 

@@ -61,12 +61,10 @@ void attend_sequence(const Problem& problem, const Dropout& dropout, const Seque
   }
 }
 
-void clear_padding(const Problem& problem) {
+void write_padding(const Problem& problem, int32_t page, Range rows) {
   const RowResult nothing{std::vector<double>(problem.out.columns)};
-  const Range used = rows_in_sequences(problem);
-  for (int32_t row = 0; row < problem.q.rows; ++row) {
-    if (used.contains(row)) continue;
-    for (int32_t head = 0; head < problem.q.heads; ++head) write_result(problem, {0, row, head}, nothing);
+  for (int32_t row = rows.begin; row < rows.end; ++row) {
+    for (int32_t head = 0; head < problem.q.heads; ++head) write_result(problem, {page, row, head}, nothing);
   }
 }
 
@@ -75,9 +73,14 @@ void clear_padding(const Problem& problem) {
 void forward(const Problem& problem, const Dropout& dropout, Interrupt& interrupt) {
   clear(dropout.s_dmask, problem.dtype);
   for (int32_t index = 0; index < problem.sequences; ++index) {
-    attend_sequence(problem, dropout, resolve_sequence(problem, index), interrupt);
+    const Sequence sequence = resolve_sequence(problem, index);
+    attend_sequence(problem, dropout, sequence, interrupt);
+    write_padding(problem, sequence.q_page, padding_rows(problem, sequence));
   }
-  if (problem.packed()) clear_padding(problem);
+  if (!problem.packed()) return;
+  const Range used = rows_in_sequences(problem);
+  write_padding(problem, 0, {0, used.begin});
+  write_padding(problem, 0, {used.end, problem.q.rows});
 }
 
 }  // namespace harken::reference
