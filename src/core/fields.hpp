@@ -95,7 +95,8 @@ enum class FieldKind : uint8_t {
   X(window_size,     kWindow,      kAttention,        0,                          false, kWindow)        \
   X(softcap,         kNumber,      kAttention,        0,                          false, kSoftcap)       \
   X(alibi_slopes,    kFloats,      kAttention,        0,                          false, kAlibi)         \
-  X(learnable_sink,  kFloats,      kAttention,        0,                          true,  kSink)
+  X(learnable_sink,  kFloats,      kAttention,        0,                          true,  kSink)          \
+  X(seqused_q,       kLengths,     kBothPasses,       0,                          false, kSequsedQ)
 
 // The features that no single field stands for, and the words for a provider that lacks one.
 #define HARKEN_OTHER_FEATURES(X)                                           \
@@ -104,7 +105,8 @@ enum class FieldKind : uint8_t {
   X(kFloat16,         "q has dtype float16, which it does not take")       \
   X(kBFloat16,        "q has dtype bfloat16, which it does not take")      \
   X(kFloat32,         "q has dtype float32, which it does not take")       \
-  X(kTokenInvariance, "it has no invariance=\"token\"")
+  X(kTokenInvariance, "it has no invariance=\"token\"")                    \
+  X(kDenseSequsedK,   "it has no seqused_k on dense calls")
 
 // clang-format on
 
