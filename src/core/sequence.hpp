@@ -156,6 +156,13 @@ HARKEN_HOST_DEVICE int32_t sequence_at(const Indices& starts, int32_t sequences,
   return first;
 }
 
+// Whether a row of q is among the padding_rows of its sequence.
+HARKEN_HOST_DEVICE bool is_unused_query(const Problem& problem, int32_t page, int32_t row) {
+  if (!problem.seqused_q.given || problem.sequences == 0) return false;
+  const int32_t index = problem.packed() ? sequence_at(problem.cu_seqlens_q, problem.sequences, row) : page;
+  return padding_rows(problem, resolve_sequence(problem, index)).contains(row);
+}
+
 // The rows that come back NaN from a GPU if the sequence is bad. Those that a decreasing cu_seqlens_q steps back over
 // are among them, being also a later sequence's, or padding.
 HARKEN_HOST_DEVICE Range rows_to_poison(const Problem& problem, const Sequence& sequence) {

@@ -23,6 +23,9 @@ class GpuProvider : public Provider {
   GpuProvider(int oldest, int newest) : oldest_(oldest), newest_(newest) {}
   static constexpr int kAnyLater = INT32_MAX;
 
+  // For seqused_q. It comes before the forward kernel, which may overwrite a bad sequence's rows.
+  static void zero_unused_queries(const Problem& problem, void* stream);
+
  private:
   bool runs_on(const Gpu& gpu) const { return gpu.has_code && oldest_ <= gpu.capability && gpu.capability <= newest_; }
   std::string capabilities() const;

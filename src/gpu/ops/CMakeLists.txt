@@ -1,1 +1,1 @@
-harken_gpu_sources(cache_writes.cu merge.cu)
+harken_gpu_sources(cache_writes.cu merge.cu padding.cu)

@@ -8,9 +8,10 @@ namespace harken::tensor_core {
 
 Features TensorCoreProvider::features() const {
   using enum Feature;
-  return {kFloat16,         kBFloat16,     kLse,         kPacked,   kSequsedK,  kPaged,       kValueTable,   kCache,
-          kCacheBatchIdx,   kCacheLeftpad, kRotary,      kCausal,   kWindow,    kSoftcap,     kAlibi,        kSink,
-          kTokenInvariance, kDropout,      kDropoutMask, kBackward, kRemainder, kLseGradient, kDeterministic};
+  return {kFloat16,  kBFloat16,   kLse,         kPacked,        kSequsedQ,        kSequsedK, kDenseSequsedK,
+          kPaged,    kValueTable, kCache,       kCacheBatchIdx, kCacheLeftpad,    kRotary,   kCausal,
+          kWindow,   kSoftcap,    kAlibi,       kSink,          kTokenInvariance, kDropout,  kDropoutMask,
+          kBackward, kRemainder,  kLseGradient, kDeterministic};
 }
 
 Refusal TensorCoreProvider::refuses(const Problem& problem) const {
@@ -25,6 +26,7 @@ Refusal TensorCoreProvider::refuses(const Problem& problem) const {
 void TensorCoreProvider::forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const {
   const gpu::DeviceGuard guard(problem.device.index);
   if (!problem.out.empty()) {
+    zero_unused_queries(problem, resources.stream);
     Resources complete = resources;
     std::optional<gpu::ControlLease> lease;
     if (complete.control == nullptr)

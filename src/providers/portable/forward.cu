@@ -84,7 +84,9 @@ __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 4) finish(const Params params) {
 size_t plan_bytes(const Problem& problem) { return (problem.sequences + size_t{1}) * sizeof(SequencePlan); }
 
 int64_t most_unit_rows(const Problem& problem) { return int64_t{problem.q.rows} * problem.group_size(); }
-bool may_be_short(const Problem& problem) { return problem.packed() || most_unit_rows(problem) <= kMostShortRows; }
+bool may_be_short(const Problem& problem) {
+  return problem.packed() || problem.seqused_q.given || most_unit_rows(problem) <= kMostShortRows;
+}
 
 template <typename Type, int kGroups>
 void launch_all(const Params& params, void* stream) {

@@ -16,13 +16,14 @@ class PortableProvider final : public gpu::GpuProvider {
 
   Features features() const override {
     using enum Feature;
-    return {kFloat16, kBFloat16,   kFloat32, kLse,           kPacked,       kSequsedK,
-            kPaged,   kValueTable, kCache,   kCacheBatchIdx, kCacheLeftpad, kRotary,
-            kCausal,  kWindow,     kSoftcap, kAlibi,         kSink,         kTokenInvariance};
+    return {kFloat16,       kBFloat16, kFloat32,    kLse,   kPacked,        kSequsedQ,       kSequsedK,
+            kDenseSequsedK, kPaged,    kValueTable, kCache, kCacheBatchIdx, kCacheLeftpad,   kRotary,
+            kCausal,        kWindow,   kSoftcap,    kAlibi, kSink,          kTokenInvariance};
   }
 
   size_t workspace_bytes(const Problem& problem) const override { return portable::workspace_bytes(problem); }
   void forward(const Problem& problem, const Dropout& /*dropout*/, const Resources& resources) const override {
+    zero_unused_queries(problem, resources.stream);
     portable::forward(problem, resources);
   }
 };

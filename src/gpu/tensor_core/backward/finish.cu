@@ -57,7 +57,7 @@ __device__ float sum_sink_gradient(const Backward& backward, int32_t head) {
     const uint32_t page = static_cast<uint32_t>(index) / problem.q.rows, row = index - page * problem.q.rows;
     const float lse = static_cast<const float*>(problem.lse.data)[problem.lse.offset(page, row, head)];
     const float share = expf(fminf(sink - lse, 0)) * *backward.stat(kDeltaStat, head, index);
-    if (used.contains(static_cast<int32_t>(row))) sum -= share;
+    if (used.contains(static_cast<int32_t>(row)) && !is_unused_query(problem, page, row)) sum -= share;
   }
   for (unsigned width = kPassThreads / 2; width > 0; width /= 2) {
     __syncthreads();
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     dq.write(place, column, scaled(sum, problem.scale * factor));
   });
   const bool uses_all_keys =
-      !problem.packed() && dense_sequence(problem, 0).keys_in_use(problem.window).size() == dk.rows.rows;
+      !problem.ragged() && dense_sequence(problem, 0).keys_in_use(problem.window).size() == dk.rows.rows;
   if (uses_all_keys && backward.dk_sums.data == nullptr) return;
   finish_keys(backward, dk, backward.dk_sums, factor);
   finish_keys(backward, dv, backward.dv_sums, factor);

@@ -17,7 +17,7 @@ HARKEN_DEVICE BackwardItem draw_item(const Backward& backward) {
   const uint32_t index = number / backward.parts;
   if (index >= all_tiles) return {};
   KeyTile tile;
-  if (problem.packed()) {
+  if (backward.tiles != nullptr) {
     tile = backward.tiles[index];
   } else {
     const uint32_t heads = problem.k.heads,

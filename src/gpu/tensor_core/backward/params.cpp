@@ -66,8 +66,9 @@ Backward::Backward(const Problem& problem, const Dropout& dropout, const Gradien
   if (gradients.deterministic) semaphores = memory.take<uint32_t>(2 * heads * semaphores_per_head);
   counters = memory.take<Counters>(1);
   stats = memory.take<float>(heads * kMostStats * query_rows);
-  if (problem.packed()) {
-    tiles = memory.take<KeyTile>(kv_heads * (static_cast<size_t>(problem.k.rows / tiling.keys) + problem.sequences));
+  if (problem.ragged()) {
+    const size_t whole_tiles = static_cast<size_t>(problem.k.pages) * (problem.k.rows / tiling.keys);
+    tiles = memory.take<KeyTile>(kv_heads * (whole_tiles + problem.sequences));
   }
   if (parts > 1 || !is_aligned(gradients.dk) || !is_aligned(gradients.dv)) {
     dk_sums = memory.take_like<float>(problem.k, static_cast<int32_t>(parts));

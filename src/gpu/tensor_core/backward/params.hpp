@@ -69,7 +69,7 @@ struct Backward {
   uint32_t* semaphores = nullptr;  // Null unless deterministic.
   Counters* counters = nullptr;
   float* stats = nullptr;
-  KeyTile* tiles = nullptr;  // In order, for a packed batch.
+  KeyTile* tiles = nullptr;  // In order, for a ragged batch.
   // In float32, with the pages of each part after those of the one before. No data if items write dk and dv themselves.
   Rows dk_sums, dv_sums;
   size_t workspace_bytes = 0;

@@ -24,7 +24,7 @@ __device__ void list_key_tiles(const Backward& backward) {
     return count_key_tiles(sequence, problem.window, backward.tiling.keys);
   };
 
-  if (!problem.packed()) {  // Equal sequences need no list.
+  if (!problem.ragged()) {  // Equal sequences need no list.
     const uint32_t tiles = sequences * heads * tiles_of(dense_sequence(problem, 0));
     if (threadIdx.x == 0) *backward.counters = {.tiles = tiles, .items_drawn = 0, .has_fault = 0};
     return;
