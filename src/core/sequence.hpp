@@ -49,23 +49,11 @@ HARKEN_HOST_DEVICE Sequence dense_sequence(const Problem& problem, int32_t index
   return {index, index, 0, problem.q.rows, index, 0, problem.k.rows};
 }
 
-// Leaves a sequence only its real queries. With a bad count it keeps them all, so that they all come back NaN.
-HARKEN_HOST_DEVICE void cut_queries(const Problem& problem, Indices::Entry used, Sequence& sequence) {
-  if (!problem.seqused_q.given) return;
-  if (as_count(used) > static_cast<uint32_t>(sequence.q_len)) {
-    sequence.fault = Fault::kSequsedQ;
-  } else {
-    sequence.q_len = static_cast<int32_t>(used.low);
-  }
-}
-
-// A dense sequence of which only the first queries or keys are in use.
+// A dense sequence, cut to its seqused_k.
 HARKEN_HOST_DEVICE Sequence padded_sequence(const Problem& problem, int32_t index) {
-  const Indices::Entry entries[] = {problem.seqused_q.read(index), problem.seqused_k.read(index)};
   Sequence sequence = dense_sequence(problem, index);
-  const uint32_t k_len = problem.seqused_k.given ? as_count(entries[1]) : problem.k.rows;
+  const uint32_t k_len = problem.seqused_k.given ? as_count(problem.seqused_k.read(index)) : problem.k.rows;
   if (k_len > static_cast<uint32_t>(problem.k.rows)) sequence.fault = Fault::kSequsedK;
-  cut_queries(problem, entries[0], sequence);
   sequence.k_len = sequence.fault == Fault::kNone ? static_cast<int32_t>(k_len) : 0;
   return sequence;
 }
@@ -74,7 +62,7 @@ HARKEN_HOST_DEVICE Sequence packed_sequence(const Problem& problem, int32_t inde
   const auto next = static_cast<uint32_t>(index) + 1;
   const Indices::Entry entries[] = {problem.cu_seqlens_q.read(index), problem.cu_seqlens_q.read(next),
                                     problem.cu_seqlens_k.read(index), problem.cu_seqlens_k.read(next),
-                                    problem.seqused_k.read(index),    problem.seqused_q.read(index)};
+                                    problem.seqused_k.read(index)};
   Sequence sequence{index};
   const int64_t q_begin = problem.cu_seqlens_q.value(entries[0]);
   const int64_t q_end = problem.cu_seqlens_q.value(entries[1]);
@@ -93,11 +81,7 @@ HARKEN_HOST_DEVICE Sequence packed_sequence(const Problem& problem, int32_t inde
   if (has_starts && !(ordered && k_end - (problem.paged() ? k_begin : 0) <= problem.capacity())) {
     sequence.fault = Fault::kCuSeqlensK;
   }
-  if (q_begin < 0 || q_end < q_begin || q_end > problem.q.rows) {
-    sequence.fault = Fault::kCuSeqlensQ;
-  } else {
-    cut_queries(problem, entries[5], sequence);
-  }
+  if (q_begin < 0 || q_end < q_begin || q_end > problem.q.rows) sequence.fault = Fault::kCuSeqlensQ;
   if (sequence.fault == Fault::kNone) {
     sequence.k_begin = problem.paged() ? 0 : static_cast<int32_t>(k_begin);
     sequence.k_len = static_cast<int32_t>(k_len);
@@ -126,10 +110,24 @@ HARKEN_HOST_DEVICE Sequence cached_sequence(const Problem& problem, int32_t inde
   return sequence;
 }
 
+// Leaves a sequence only its real queries. With a bad count it keeps them all, so that they all come back NaN.
+HARKEN_HOST_DEVICE void cut_queries(const Problem& problem, Sequence& sequence) {
+  const uint32_t used = as_count(problem.seqused_q.read(sequence.index));
+  if (used <= static_cast<uint32_t>(sequence.q_len)) {
+    sequence.q_len = static_cast<int32_t>(used);
+  } else {
+    sequence.fault = Fault::kSequsedQ;
+    sequence.k_begin = sequence.k_len = 0;
+  }
+}
+
 HARKEN_HOST_DEVICE Sequence resolve_sequence(const Problem& problem, int32_t index) {
-  if (problem.packed()) return packed_sequence(problem, index);
-  if (problem.cache.given) return cached_sequence(problem, index);
-  return problem.ragged() ? padded_sequence(problem, index) : dense_sequence(problem, index);
+  Sequence sequence = problem.packed()      ? packed_sequence(problem, index)
+                      : problem.cache.given ? cached_sequence(problem, index)
+                                            : padded_sequence(problem, index);
+  // Read after the other lengths, as hopper's scheduler warp has no registers for one more at a time.
+  if (problem.seqused_q.given && sequence.fault != Fault::kCuSeqlensQ) cut_queries(problem, sequence);
+  return sequence;
 }
 
 // The rows of a packed q that lie between the first sequence's start and the last one's end. The others are padding.

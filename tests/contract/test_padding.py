@@ -101,8 +101,8 @@ def test_gradients(trainer, layout, options):
     found = padded_gradients(trainer, pad(batch), dout, dlse)
     assert_close(trainer, batch, found, plain_gradients(batch, dout, dlse))
     unpadded = gradients(trainer, packed(batch), dout, dlse)
-    # A GPU may add up the sinks' gradient in an order that follows the rows' places.
-    assert all(same_bits(found[name], unpadded[name]) for name in ("qkv" if trainer.on_gpu else found))
+    # On a GPU, how the other gradients' sums are cut into parts follows from the tensors' shapes.
+    assert all(same_bits(found[name], unpadded[name]) for name in ("q" if trainer.on_gpu else found))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
