@@ -197,8 +197,8 @@ def test_a_graph_of_a_cache_call_follows_lengths_from_padding_to_the_capacity(gp
 def test_a_graph_holds_each_call_s_kernels_and_nothing_else(gpu, layout, kernels):
     call = to_device(gpu, layout(random_batch(gpu, SPLIT_BATCH)))
     launch(call)
-    planning_and_folding = 2 * (gpu.provider == "portable")
-    assert count_nodes(capture(call, times=3, keep_graph=True)) == 3 * (kernels + planning_and_folding)
+    planning_and_combining = 2 * (gpu.provider == "portable")
+    assert count_nodes(capture(call, times=3, keep_graph=True)) == 3 * (kernels + planning_and_combining)
 
 
 @pytest.mark.parametrize(("keys", "dim", "is_short"), [(700, 64, True), (300, 128, True), (1500, 64, False)])

@@ -1,4 +1,4 @@
-"""What only a GPU's backward pass has: many items, turns, graphs and bad lengths. Collected only where one can run."""
+"""What only a GPU's backward pass has: many items, semaphores, graphs and bad lengths. It needs a GPU."""
 
 from dataclasses import replace
 

@@ -36,19 +36,19 @@ class GpuMemory {
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUmemGenericAllocationHandle handle = 0;
-    must(DRIVER(cuMemAddressReserve)(&reserved_, mapped_bytes() + 2 * kPartial, 0, 0, 0));
+    must(DRIVER(cuMemAddressReserve)(&reserved_, mapped_bytes() + 2 * kGranule, 0, 0, 0));
     must(DRIVER(cuMemCreate)(&handle, mapped_bytes(), &properties, 0));
-    must(DRIVER(cuMemMap)(reserved_ + kPartial, mapped_bytes(), 0, handle, 0));
+    must(DRIVER(cuMemMap)(reserved_ + kGranule, mapped_bytes(), 0, handle, 0));
     must(DRIVER(cuMemRelease)(handle));
-    must(DRIVER(cuMemSetAccess)(reserved_ + kPartial, mapped_bytes(), &access, 1));
-    data_ = reinterpret_cast<void*>(reserved_ + kPartial + (fence == Fence::kAfter ? mapped_bytes() - bytes_ : 0));
+    must(DRIVER(cuMemSetAccess)(reserved_ + kGranule, mapped_bytes(), &access, 1));
+    data_ = reinterpret_cast<void*>(reserved_ + kGranule + (fence == Fence::kAfter ? mapped_bytes() - bytes_ : 0));
     must(cudaMemcpy(data_, values.data(), bytes_, cudaMemcpyHostToDevice));
     must(cudaDeviceSynchronize());
   }
 
   ~GpuMemory() {
-    DRIVER(cuMemUnmap)(reserved_ + kPartial, mapped_bytes());
-    DRIVER(cuMemAddressFree)(reserved_, mapped_bytes() + 2 * kPartial);
+    DRIVER(cuMemUnmap)(reserved_ + kGranule, mapped_bytes());
+    DRIVER(cuMemAddressFree)(reserved_, mapped_bytes() + 2 * kGranule);
   }
 
   GpuMemory(const GpuMemory&) = delete;
@@ -65,9 +65,9 @@ class GpuMemory {
   }
 
  private:
-  static constexpr size_t kPartial = 2 << 20;
+  static constexpr size_t kGranule = 2 << 20;
 
-  size_t mapped_bytes() const { return (bytes_ / kPartial + 1) * kPartial; }
+  size_t mapped_bytes() const { return (bytes_ / kGranule + 1) * kGranule; }
 
   size_t bytes_;
   CUdeviceptr reserved_ = 0;

@@ -17,6 +17,10 @@ __global__ void zero_rows(const Problem problem) {
     for (int32_t head = 0; head < out.heads; ++head) {
       const PackedRow<P> to(out, {page, row, head});
       for_packs<P>(out.columns, [&](int32_t column) { to[column] = {}; });
+      if (uint8_t* remainder = problem.out_remainder) {  // Unused, but an operator's results must repeat.
+        remainder += out.contiguous_offset(page, row, head);
+        for_packs<Pack<Float32, 1>>(out.columns, [&](int32_t column) { remainder[column] = 0; });
+      }
       if (lse.data != nullptr && threadIdx.x % kTeamThreads == 0) {
         static_cast<float*>(lse.data)[lse.offset(page, row, head)] = -INFINITY;
       }
