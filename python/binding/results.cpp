@@ -9,9 +9,10 @@ namespace {
 // The address of a result that is only described is aligned, overlaps nothing, and is never followed.
 constexpr uintptr_t kFirstAddress = uintptr_t{8} << 58, kAddressStep = uintptr_t{1} << 58;
 
-bool is_only_described(const Argument& result) {
-  return result.given() && reinterpret_cast<uintptr_t>(result.data()) >= kFirstAddress;
-}
+// Every tensor that has been read has a name.
+bool is_only_described(const Argument& result) { return result.given() && result.tensor().name == nullptr; }
+
+bool is_rounded(harken_dtype dtype) { return dtype == HARKEN_FLOAT16 || dtype == HARKEN_BFLOAT16; }
 
 // If q or v has the wrong rank, these shapes mean nothing, and validation complains of q or v first.
 
@@ -93,7 +94,7 @@ void describe_results(PythonCall& call) {
   }
   if (call.dropout_p > 0) describe(call.dropout_seed, seed_like(call.q.tensor()));
   if (call.dropout_p > 0 && call.return_attn_probs) describe(call.s_dmask, s_dmask_like(call));
-  if ((call.will_train && dtype_bytes(call.q.dtype()) == 2) || call.out_a_remainder.given()) {
+  if ((call.will_train && is_rounded(call.q.dtype())) || call.out_a_remainder.given()) {
     harken_tensor remainder = out_like(call);
     remainder.dtype = HARKEN_UINT8;
     describe(call.out_remainder, remainder);
@@ -116,7 +117,9 @@ nb::dict allocate_results(PythonCall& call) {
           framework.attr(HARKEN_NAME(method))(first, shape_of(call.result))); \
   }
   // A merge has no argument `out`, so a framework that cannot allocate must fail on lse first.
-  if (call.is(op::kMerge)) HARKEN_ALLOCATE(lse, "empty_float32")
+  if (call.is(op::kMerge)) {
+    HARKEN_ALLOCATE(lse, "empty_float32")
+  }
   if (is_given(call.items.out)) {
     results[HARKEN_NAME("out")] = call.items.out;
   } else if (call.form != 3 && call.is(op::kAttention) && std::ranges::equal(call.out.shape(), call.q.shape()) &&

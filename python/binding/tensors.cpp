@@ -152,7 +152,7 @@ DLTensor TensorReader::view(nb::handle object, const char* name, bool is_written
 
 // PyTorch's way in, with no Python code on the usual path.
 DLTensor TensorReader::view_directly(nb::handle object, const char* name, bool is_written, bool is_q) {
-  DLTensor tensor{};
+  DLTensor tensor;
   if (exchange_->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     PyErr_Clear();  // The slower way says what is wrong.
     return view_exported(framework_, object, name, is_written);
@@ -177,7 +177,7 @@ DLTensor TensorReader::view_exported(nb::handle framework, nb::handle object, co
   const nb::object exported = framework.attr("export")(name, object, nb::steal(PyLong_FromVoidPtr(stream_)));
   // Unconsumed, a capsule frees its tensor when it is dropped.
   PyObject* capsule = owners_.emplace_back(exported[0]).ptr();
-  DLTensor tensor{};
+  DLTensor tensor;
   if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
     tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"))->dl_tensor;
   } else if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {

@@ -50,6 +50,8 @@ def by_name(operation: int, prepare: Callable[[Call], None] | None = None) -> Ca
         exec(compile(source, file, "exec"), scope)
         whole: Any = scope[function.__name__]
         whole.__defaults__, whole.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-        return functools.update_wrapper(whole, function)
+        functools.update_wrapper(whole, function)
+        del whole.__wrapped__  # Whoever unwrapped it would find a function that does nothing.
+        return whole
 
     return decorate

@@ -26,8 +26,9 @@ void copy_member(const Member& member, Value& field) {
   field = member;
 }
 
+// `call` is a Call, as a template parameter so that only the rows that the struct has are compiled.
 template <typename Struct>
-void copy_members(const Struct& given, Call& call) {
+void copy_members(const Struct& given, auto& call) {
   static_assert(sizeof(Struct) - end_of_fields<Struct>() < alignof(Struct), "a new member needs a row in fields.hpp");
 #define HARKEN_COPY(name, ...)                                                \
   if constexpr (requires { given.name; }) copy_member(given.name, call.name); \

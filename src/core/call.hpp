@@ -56,6 +56,7 @@ HARKEN_FIELDS(HARKEN_ROW)
 
 #define HARKEN_ONE(...) +1
 inline constexpr size_t kFieldCount = 0 HARKEN_FIELDS(HARKEN_ONE);
+#undef HARKEN_ONE
 
 // Its tensors are the caller's descriptions, which must outlive it.
 struct Call {

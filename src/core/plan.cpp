@@ -109,6 +109,7 @@ void Plan::launch(const Resources& resources) {
   auto& [problem, dropout, gradients, append, scatter, merge] = work_;
   if (call_.is(op::kBackward)) return provider_->backward(problem, dropout, gradients, resources);
   if (!append.q.empty()) {
+    // NOLINTNEXTLINE(*.NullPointerArithm): such queries count in workspace_bytes_, so there is a workspace.
     problem.q.data = static_cast<std::byte*>(resources.workspace) + (workspace_bytes_ - rotated_query_bytes());
   }
   // What a call does not do is empty.

@@ -100,7 +100,8 @@ void read_sequences(const Call& call, Problem& problem) {
   problem.max_seqlen_k = static_cast<int32_t>(clamped<int64_t>(call.max_seqlen_k, 0, INT32_MAX));
 }
 
-// Lengths, flags and numbers go by themselves to the member of Problem that has their name.
+// Lengths, flags and numbers go by themselves to the member of Problem that has their name. The parameters are a Call
+// and a Problem, left open so that a row without such a member compiles.
 void read_namesakes(const auto& call, auto& problem) {
 #define HARKEN_READ(name, kind, ...)                                     \
   if constexpr (FieldKind::kind == FieldKind::kLengths) {                \
