@@ -61,11 +61,12 @@ bool take(nb::handle item, float& number) {
   return true;
 }
 
-// Only hints can be too large when they come here again, and those become -1.
+// Hints and bounds may be of any size, and saturate.
 bool take(nb::handle item, int64_t& integer) {
   int overflow = 0;
   if (!PyLong_CheckExact(item.ptr())) return false;
   integer = PyLong_AsLongLongAndOverflow(item.ptr(), &overflow);
+  if (overflow > 0) integer = INT64_MAX;
   return true;
 }
 
@@ -74,7 +75,6 @@ bool take(nb::handle item, std::optional<Value>& value) {
   return item.is_none() || take(item, value.emplace());
 }
 
-// A bound that is too large becomes -1, which also means none.
 bool take(nb::handle item, WindowSize& window) {
   return PyTuple_CheckExact(item.ptr()) && PyTuple_Size(item.ptr()) == 2 &&
          take(PyTuple_GetItem(item.ptr(), 0), window.emplace()[0]) &&
