@@ -61,7 +61,7 @@ def test_more_streams_at_once_than_keep_a_control_block(gpu_trainer):
 
 
 def test_destroyed_streams_and_graphs_hold_no_memory(gpu_trainer):
-    call, right = prepared(gpu_trainer, [(200, 600)] * 2)  # It needs no workspace.
+    call, right = prepared(gpu_trainer, [(200, 300)] * 2)  # It needs no workspace.
 
     def use_and_drop(times):
         for _ in range(times):
@@ -75,7 +75,7 @@ def test_destroyed_streams_and_graphs_hold_no_memory(gpu_trainer):
                 stream.synchronize()
         return free_bytes()
 
-    before = use_and_drop(100)
+    before = use_and_drop(300)  # The first streams and graphs keep their blocks.
     assert before - use_and_drop(600) <= 2**22  # A block for each stream, or each graph, would take 9 MiB.
     assert torch.equal(call["out"], right)
 
@@ -98,7 +98,7 @@ def test_many_graphs_replayed_at_once(gpu_trainer):
 
 
 def test_first_calls_on_new_streams_while_another_thread_captures(gpu_trainer):
-    call, right = prepared(gpu_trainer, [(200, 600)] * 2)
+    call, right = prepared(gpu_trainer, [(200, 300)] * 2)  # PyTorch could not allocate a workspace meanwhile.
     captured = call | {"out": call["out"].clone()}
 
     def call_on(streams):

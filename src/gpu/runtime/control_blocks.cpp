@@ -55,6 +55,14 @@ void clear_now(void* memory) {
 // CUDA calls this once the graph and its copies are destroyed and have ended. It may not call CUDA.
 void CUDART_CB give_back(void* block) { static_cast<ControlBlock*>(block)->taken = false; }
 
+void give_back_with(cudaGraph_t graph, ControlBlock& block) {
+  cudaUserObject_t token = nullptr;
+  check(cudaUserObjectCreate(&token, &block, give_back, 1, cudaUserObjectNoDestructorSync), "creating a user object");
+  const cudaError_t status = cudaGraphRetainUserObject(graph, token, 1, cudaGraphUserObjectMove);
+  if (status != cudaSuccess) cudaUserObjectRelease(token);
+  check(status, "giving a control block to a graph");
+}
+
 // The blocks of one context. Their memory goes with it.
 class Pool {
  public:
@@ -94,18 +102,16 @@ class Pool {
     block = std::ranges::find_if(graphs_, [](const auto& one) { return !one.taken; });
     ControlBlock& own = block != graphs_.end() ? *block : graphs_.emplace_back(allocate());
     clear_now(own.memory);
-    cudaUserObject_t token = nullptr;
-    check(cudaUserObjectCreate(&token, &own, give_back, 1, cudaUserObjectNoDestructorSync), "creating a user object");
     own.taken = true;
-    const cudaError_t status = cudaGraphRetainUserObject(graph, token, 1, cudaGraphUserObjectMove);
-    if (status != cudaSuccess) cudaUserObjectRelease(token);
-    check(status, "giving a control block to a graph");
+    if (++captures_ > kMostOwningGraphs) give_back_with(graph, own);
     own.user = user;
     return own.memory;
   }
 
  private:
   static constexpr size_t kMostOwners = 64;
+  // Learning of a graph's end adds 1.3 us to each of its replays on an H100, so this many keep their blocks for good.
+  static constexpr size_t kMostOwningGraphs = 256;
   static constexpr size_t kSlabBlocks = (2 << 20) / HARKEN_CONTROL_BYTES;  // cudaMalloc reserves no less.
 
   std::deque<ControlBlock>::iterator add_shared_block(cudaStream_t stream) {
@@ -129,6 +135,7 @@ class Pool {
   std::deque<ControlBlock> shared_, graphs_;
   void* slab_ = nullptr;
   size_t blocks_left_ = 0;
+  size_t captures_ = 0;
 };
 
 struct Pools {
