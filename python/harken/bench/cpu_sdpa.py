@@ -25,8 +25,8 @@ Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # O
 def _attention(case: Case, q_lens: list[int], k_lens: list[int]) -> Attend:
     """For a batch of these lengths, padded at the end."""
     max_q, max_k = max(q_lens), max(k_lens)
-    fold = max_q == 1  # A group's heads become the rows of one head, so that its keys are read once.
-    is_causal = case.causal and case.window == NO_WINDOW and q_lens == k_lens and not fold
+    packs_gqa = max_q == 1  # A group's heads become the rows of one head, so that its keys are read once.
+    is_causal = case.causal and case.window == NO_WINDOW and q_lens == k_lens and not packs_gqa
     sees_all = case.window == NO_WINDOW and (max_q == 1 or not case.causal)
     mask = None
     if not is_causal and not (sees_all and min(k_lens) == max_k):
@@ -38,7 +38,7 @@ def _attention(case: Case, q_lens: list[int], k_lens: list[int]) -> Attend:
         mask = torch.where(visible, 0.0, -torch.inf).to(getattr(torch, case.dtype))
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        rows = q.reshape(len(q), case.heads_kv, -1, case.head_dim) if fold else q
+        rows = q.reshape(len(q), case.heads_kv, -1, case.head_dim) if packs_gqa else q
         grouped = rows.shape[1] != k.shape[1]
         return scaled_dot_product_attention(rows, k, v, mask, is_causal=is_causal, enable_gqa=grouped).reshape(q.shape)
 

@@ -9,7 +9,7 @@
 
 namespace harken::cpu::HARKEN_ISA {
 
-inline constexpr int kBandRows = 2 * kRowStep;  // Rows whose scores stay in cache together.
+inline constexpr int kSubtileRows = 2 * kRowStep;  // Rows whose scores stay in cache together.
 
 static_assert(kRowStep % kBlockRows == 0 && kTileKeys % kPanel == 0 && padded_columns(1) % kPanel == 0);
 
@@ -109,7 +109,8 @@ class Attention {
     });
   }
 
-  // Many rows of one KV head: the tile is converted once, and then read from cache by one band of rows after another.
+  // Many rows of one KV head: the tile is converted once, and then read from cache by one subtile of rows after
+  // another.
   void wide_tile(Range keys, const Partial& partial) {
     const Range panels = whole_panels(keys);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
@@ -125,19 +126,19 @@ class Attention {
     // This tile's addresses are done with.
     const Range next = within_tile(keys_, start_ + kTileKeys);
     if (!next.empty()) k_.locate(start_ + kTileKeys, next), v_.locate(start_ + kTileKeys, next);
-    const int32_t bands = divide_up(unit_.head_rows, kBandRows);
-    for (int32_t index = 0; index < bands; ++index) {
-      const int32_t first = index * kBandRows;
-      const Range ahead{next.end * index / bands, next.end * (index + 1) / bands};
-      band(first, smaller(unit_.head_rows - first, kBandRows), partial, ahead);
+    const int32_t subtiles = divide_up(unit_.head_rows, kSubtileRows);
+    for (int32_t index = 0; index < subtiles; ++index) {
+      const int32_t first = index * kSubtileRows;
+      const Range ahead{next.end * index / subtiles, next.end * (index + 1) / subtiles};
+      subtile(first, smaller(unit_.head_rows - first, kSubtileRows), partial, ahead);
     }
   }
 
   // Each block of rows skips the keys that none of them sees.
-  void band(int32_t first, int32_t count, const Partial& partial, Range ahead) {
+  void subtile(int32_t first, int32_t count, const Partial& partial, Range ahead) {
     const Range panels = whole_panels(within_tile(seen_by(rows_ + first, count), start_));
     if (panels.empty()) return;
-    Range seen[kBandRows / kBlockRows], spans[kBandRows / kBlockRows];
+    Range seen[kSubtileRows / kBlockRows], spans[kSubtileRows / kBlockRows];
     const auto for_each_block = [count](auto body) {
       for (int32_t row = 0; row < count; row += kBlockRows)
         body(row / kBlockRows, row, smaller(count - row, kBlockRows));

@@ -83,7 +83,7 @@ class Backward {
 
  private:
   static constexpr int kTerms = Type::kStepTerms;
-  static constexpr int kBlocks = kGradientBandRows / kBlockRows;
+  static constexpr int kBlocks = kGradientSubtileRows / kBlockRows;
   static constexpr int kRowsAhead = 4;
   static_assert(kBlockRows % kTerms == 0);
 
@@ -125,8 +125,8 @@ class Backward {
       for (start_ = round_down(keys.begin, kTileKeys); start_ < keys.end; start_ += kTileKeys) {
         if (scratch_.interrupt->is_requested()) return;
         load_tile(within_tile(keys, start_));
-        for (int32_t first = 0; first < unit_.head_rows; first += kGradientBandRows) {
-          band(first, smaller(unit_.head_rows - first, kGradientBandRows));
+        for (int32_t first = 0; first < unit_.head_rows; first += kGradientSubtileRows) {
+          subtile(first, smaller(unit_.head_rows - first, kGradientSubtileRows));
         }
       }
     }
@@ -185,7 +185,7 @@ class Backward {
   }
 
   // Some rows of a unit, in register blocks. Each block skips the keys that none of its rows sees.
-  struct Band {
+  struct Subtile {
     int32_t first;
     int32_t count;
     Range seen[kBlocks];
@@ -198,34 +198,35 @@ class Backward {
     }
   };
 
-  void band(int32_t first, int32_t count) {
+  void subtile(int32_t first, int32_t count) {
     const Range keys = within_tile(seen_by(rows_ + first, count), start_);
     if (keys.empty()) return;
-    Band band{first, count, {}, {}};
-    band.for_each_block([&](int block, int32_t row, int32_t rows) {
-      band.seen[block] = within_tile(seen_by(rows_ + first + row, rows), start_);
-      band.spans[block] = band.seen[block].empty() ? Range{} : whole_panels(band.seen[block]);
+    Subtile subtile{first, count, {}, {}};
+    subtile.for_each_block([&](int block, int32_t row, int32_t rows) {
+      subtile.seen[block] = within_tile(seen_by(rows_ + first + row, rows), start_);
+      subtile.spans[block] = subtile.seen[block].empty() ? Range{} : whole_panels(subtile.seen[block]);
     });
     const Range panels = whole_panels(keys);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
-      score(band, key, q_, k_by_key(key), problem_.scale, weights_);
-      score(band, key, dout_, v_by_key(key), dropout_.gain(), dscores_);
+      score(subtile, key, q_, k_by_key(key), problem_.scale, weights_);
+      score(subtile, key, dout_, v_by_key(key), dropout_.gain(), dscores_);
     }
-    for (int32_t row = 0; row < count; ++row) differentiate_softmax(first + row, row, band.spans[row / kBlockRows]);
-    if (task_.wants_dq) add_to_dq(band);
+    for (int32_t row = 0; row < count; ++row) differentiate_softmax(first + row, row, subtile.spans[row / kBlockRows]);
+    if (task_.wants_dq) add_to_dq(subtile);
     if (!task_.wants_dkv) return;
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
-      add_to_keys(band, overlap(keys, {key, key + kPanel}), weights_, dout_, dv_);
-      add_to_keys(band, overlap(keys, {key, key + kPanel}), dscores_, q_, dk_);
+      add_to_keys(subtile, overlap(keys, {key, key + kPanel}), weights_, dout_, dv_);
+      add_to_keys(subtile, overlap(keys, {key, key + kPanel}), dscores_, q_, dk_);
     }
   }
 
-  static void score(const Band& band, int32_t key, const Operands& left, const float* panel, float scale, Matrix to) {
+  static void score(const Subtile& subtile, int32_t key, const Operands& left, const float* panel, float scale,
+                    Matrix to) {
     Idle idle;
-    band.for_each_block([&](int block, int32_t row, int32_t rows) {
-      if (!band.spans[block].contains(key)) return;
+    subtile.for_each_block([&](int block, int32_t row, int32_t rows) {
+      if (!subtile.spans[block].contains(key)) return;
       with_rows(rows, [&]<int kRows>() {
-        score_block<Type, kRows>(left.rows.from(band.first + row), panel, divide_up(left.columns, kTerms), scale,
+        score_block<Type, kRows>(left.rows.from(subtile.first + row), panel, divide_up(left.columns, kTerms), scale,
                                  to.from(row, key), idle);
       });
     });
@@ -256,24 +257,24 @@ class Backward {
     dscores.to_operands<Type>(1);
   }
 
-  void add_to_dq(const Band& band) const {
+  void add_to_dq(const Subtile& subtile) const {
     for (int32_t column = 0; column < problem_.k.columns; column += kPanel) {
-      band.for_each_block([&](int block, int32_t row, int32_t rows) {
-        if (band.seen[block].empty()) return;
-        const Range steps = steps_of<Type>(band.seen[block]);
+      subtile.for_each_block([&](int block, int32_t row, int32_t rows) {
+        if (subtile.seen[block].empty()) return;
+        const Range steps = steps_of<Type>(subtile.seen[block]);
         with_rows(rows, [&]<int kRows>() {
           add_block<Type, kRows>(dscores_.from(row, steps.begin), k_by_column(column, steps.begin), steps.size(),
-                                 dq_.from(band.first + row, column));
+                                 dq_.from(subtile.first + row, column));
         });
       });
     }
   }
 
   // sums += leftᵀ · right, for some keys of one panel.
-  void add_to_keys(const Band& band, Range keys, Matrix left, const Operands& right, Matrix sums) const {
-    Range rows{band.count, 0};
-    band.for_each_block([&](int block, int32_t row, int32_t count) {
-      if (band.spans[block].contains(keys.begin)) rows = {smaller(rows.begin, row), row + count};
+  void add_to_keys(const Subtile& subtile, Range keys, Matrix left, const Operands& right, Matrix sums) const {
+    Range rows{subtile.count, 0};
+    subtile.for_each_block([&](int block, int32_t row, int32_t count) {
+      if (subtile.spans[block].contains(keys.begin)) rows = {smaller(rows.begin, row), row + count};
     });
     if (rows.empty()) return;
     const Range steps = steps_of<Type>(rows);
@@ -287,7 +288,7 @@ class Backward {
       for (int32_t key = keys.begin; key < keys.end; key += kBlockRows) {
         with_rows(keys.end - key, [&]<int kRows>() {
           add_block<Type, kRows>(by_key.from(key - panel, steps.begin),
-                                 right.panel(column, band.first / kTerms + steps.begin), steps.size(),
+                                 right.panel(column, subtile.first / kTerms + steps.begin), steps.size(),
                                  sums.from(start_ + key - task_.keys.begin, column));
         });
       }
@@ -301,7 +302,7 @@ class Backward {
   GradientScratch& scratch_;
   Unit unit_;
   const Operands q_, dout_;
-  const Matrix weights_, dscores_;  // A band's S and then P, and its dP and then dS.
+  const Matrix weights_, dscores_;  // A subtile's S and then P, and its dP and then dS.
   const Matrix dq_, dk_, dv_;
   TileRows<Type> k_, v_;
   int64_t start_ = 0;  // The current tile's first key.

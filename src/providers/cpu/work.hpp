@@ -65,8 +65,9 @@ struct alignas(64) Scratch {
   Interrupt* interrupt;  // The call's. After one, a task skips its remaining tiles.
 };
 
-inline constexpr int kGradientBandRows = 4 * kRowStep;  // Rows summed in registers before a key's gradient is updated.
-inline constexpr int kGradientRows = 2 * kGradientBandRows;  // Rows that share one conversion of the keys.
+inline constexpr int kGradientSubtileRows =
+    4 * kRowStep;  // Rows summed in registers before a key's gradient is updated.
+inline constexpr int kGradientRows = 2 * kGradientSubtileRows;  // Rows that share one conversion of the keys.
 
 // Some rows of one KV head against some keys. A task for dq has all the keys, and one for dk and dv all the rows.
 // They begin at multiples of kGradientRows and kTileKeys, so every sum has the same terms however a head is cut.
@@ -95,9 +96,9 @@ struct alignas(64) GradientScratch {
   float k_by_key[kTileKeys * kMaxHeadDim];
   float v_by_key[kTileKeys * kMaxHeadDim];
   float k_by_column[(kTileKeys + 1) * kMaxHeadDim];
-  float weights[kGradientBandRows * Scratch::kScoreStride];
-  float dscores[kGradientBandRows * Scratch::kScoreStride];
-  float by_key[kGradientBandRows * padded_columns(1)];
+  float weights[kGradientSubtileRows * Scratch::kScoreStride];
+  float dscores[kGradientSubtileRows * Scratch::kScoreStride];
+  float by_key[kGradientSubtileRows * padded_columns(1)];
   std::byte staged[sizeof(float) * padded_columns(1) * kMaxHeadDim];
   Interrupt* interrupt;
 };

@@ -44,10 +44,9 @@ inline constexpr std::array kShapes = {
 
 // The instances of the forward kernel. A call takes the first that serves it.
 //
-// Small calls are why there are several. An H100 fetches about the first 50 KB of a kernel for nothing, and takes 0.6
-// us for each further 4 KB that other kernels have pushed out of its caches. The general instance has 120 KB. ptxas
-// ignores
-// __builtin_expect in laying out code, so rare paths cannot just be moved to the end.
+// Small calls are why there are several. An H100 fetches about the first 50 KB of a kernel for nothing, and takes
+// 0.6 us for each further 4 KB that other kernels have pushed out of its caches. The general instance has over 120 KB.
+// ptxas ignores __builtin_expect in laying out code, so rare paths cannot just be moved to the end.
 inline constexpr std::array kInstances = {
     // One consumer and no pipeline: the least code between a decode's launch and its result.
     Instance{"decode", {Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale}},

@@ -59,7 +59,7 @@ class HopperProvider final : public TensorCoreProvider {
         try_short(problem, kShapes[index], resources)) {
       return;
     }
-    // Narrowing the needs never changes the tiles of an even batch, and no other batch is planned here.
+    // The host needs the tiles' height only for an even batch, which never narrows to the decode instances' lower ones.
     const Tiling tiling = tiling_of(shape_of(index, kInstances[choose_instance(kInstances, needs)].policies), problem);
     const Params params(problem, dropout, tiling, resources);
     const uint32_t most_items = params.even_batch.items > 0 ? params.even_batch.items : UINT32_MAX;

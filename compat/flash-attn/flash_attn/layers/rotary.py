@@ -69,8 +69,8 @@ def apply_rotary_emb(
         cos, sin = _look_up(cos, sin, *_positions(x, seqlen_offsets, cu_seqlens))
     exact = torch.promote_types(x.dtype, torch.float32)
     widened = x.to(exact, copy=cos.requires_grad or sin.requires_grad)  # Their gradients need x as it is now.
-    turned = apply_rotary_emb_torch(widened, cos.to(exact), sin.to(exact), interleaved).to(x.dtype)
-    return _overwrite(x, (slice(None), turned)) if inplace else turned
+    rotated = apply_rotary_emb_torch(widened, cos.to(exact), sin.to(exact), interleaved).to(x.dtype)
+    return _overwrite(x, (slice(None), rotated)) if inplace else rotated
 
 
 apply_rotary_emb_func = apply_rotary_emb

@@ -1,6 +1,6 @@
 // What a warp does between the two products of a forward kernel: from a tile of q.k to its weights. Every tensor-core
-// forward kernel runs this code, which is why they give the same bits, and it is where the Mask and ScoreOps policies
-// act.
+// forward kernel runs this code, which is why they give the same bits. The ScoreOps policy acts here, and the mask is
+// applied here too, by the same code for both Mask policies.
 //
 // It comes in two halves, so that a kernel can wait for V between them: score_step has all the branches, and
 // exponentiate_step has none unless there is dropout.

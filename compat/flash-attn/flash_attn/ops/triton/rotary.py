@@ -19,10 +19,10 @@ def apply_rotary(
 ) -> Tensor:
     """`apply_rotary_emb` with its arguments in another order. `conjugate` turns the other way, as gradients do."""
     require_shape("sin", sin, "positions", "pairs")
-    turned = apply_rotary_emb(
+    rotated = apply_rotary_emb(
         x, cos, -sin if conjugate else sin, interleaved, False, seqlen_offsets, cu_seqlens, max_seqlen
     )
     if not inplace:
-        return turned
-    x.data.copy_(turned.detach())  # Callers' own autograd functions count on a write that autograd does not see.
-    return turned if turned.requires_grad else x
+        return rotated
+    x.data.copy_(rotated.detach())  # Callers' own autograd functions count on a write that autograd does not see.
+    return rotated if rotated.requires_grad else x
