@@ -29,7 +29,9 @@ void copy_member(const Member& member, Value& field) {
 // `call` is a Call, as a template parameter so that only the rows that the struct has are compiled.
 template <typename Struct>
 void copy_members(const Struct& given, auto& call) {
-  static_assert(sizeof(Struct) - end_of_fields<Struct>() < alignof(Struct), "a new member needs a row in fields.hpp");
+  // A member that fitted in padding at the end would leave the size as it was, and so pass for an older header's.
+  static_assert(sizeof(Struct) == end_of_fields<Struct>(),
+                "a new member needs a row in fields.hpp, and must fill its 8 bytes");
 #define HARKEN_COPY(name, ...)                                                \
   if constexpr (requires { given.name; }) copy_member(given.name, call.name); \
   if constexpr (requires { given.has_##name; }) {                             \

@@ -100,14 +100,26 @@ void read_sequences(const Call& call, Problem& problem) {
   problem.max_seqlen_k = static_cast<int32_t>(clamped<int64_t>(call.max_seqlen_k, 0, INT32_MAX));
 }
 
-// Lengths, flags and numbers go by themselves to the member of Problem that has their name. The parameters are a Call
-// and a Problem, left open so that a row without such a member compiles.
+float require_finite(const char* name, float number) {
+  if (!std::isfinite(number)) fail_invalid(name, " is ", number, "; expected a finite number");
+  return number;
+}
+
+// These two flags become part of the window and of the gradients.
+constexpr bool has_no_namesake(Feature feature) {
+  return feature == Feature::kCausal || feature == Feature::kDeterministic;
+}
+
+// Lengths, numbers and flags go by themselves to the member of Problem that has their name, which must exist. The
+// parameters are a Call and a Problem, left open so that the other rows compile.
 void read_namesakes(const auto& call, auto& problem) {
-#define HARKEN_READ(name, kind, ...)                                     \
-  if constexpr (FieldKind::kind == FieldKind::kLengths) {                \
-    problem.name = read_indices(call.name, call.q, {problem.sequences}); \
-  } else if constexpr (requires { problem.name = call.name; }) {         \
-    problem.name = call.name;                                            \
+#define HARKEN_READ(name, kind, readers, writers, gradient, feature)                                \
+  if constexpr (FieldKind::kind == FieldKind::kLengths) {                                           \
+    problem.name = read_indices(call.name, call.q, {problem.sequences});                            \
+  } else if constexpr (FieldKind::kind == FieldKind::kNumber) {                                     \
+    problem.name = require_finite(#name, call.name);                                                \
+  } else if constexpr (FieldKind::kind == FieldKind::kFlag && !has_no_namesake(Feature::feature)) { \
+    problem.name = call.name;                                                                       \
   }
   HARKEN_OPTIONAL_FIELDS(HARKEN_READ)
 #undef HARKEN_READ
@@ -150,8 +162,8 @@ int32_t window_bound(int64_t size) {
 
 void read_scalars(const Call& call, Problem& problem) {
   problem.scale = call.softmax_scale ? *call.softmax_scale : static_cast<float>(1 / std::sqrt(problem.q.columns));
-  if (!std::isfinite(problem.scale)) fail_invalid("softmax_scale is ", problem.scale, "; expected a finite number");
-  if (!std::isfinite(call.softcap) || call.softcap < 0) {
+  require_finite("softmax_scale", problem.scale);
+  if (call.softcap < 0) {
     fail_invalid("softcap is ", call.softcap, "; expected a finite number above 0, or 0 for none");
   }
   if (call.window_size) problem.window = {window_bound((*call.window_size)[0]), window_bound((*call.window_size)[1])};
