@@ -35,6 +35,7 @@ __device__ void finish_keys(const Backward& backward, const PieceTensor<Element>
     const bool has_items = factor == 1 && is_in_use(backward.problem, place);
     if ((has_items && sums.data == nullptr) || column >= gradient.rows.columns) return;
     Piece sum;
+#pragma unroll 2  // More would spill on sm_120.
     for (uint32_t part = 0; has_items && part < backward.parts; ++part) {
       const int64_t page = part * gradient.rows.pages + place.page;
       add_piece(sum, static_cast<const float*>(sums.data) + sums.offset(page, place.row, place.head) + column);
