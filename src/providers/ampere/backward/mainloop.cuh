@@ -25,7 +25,7 @@ class KeyGradients {
     by_rows_ = kept((has_dk() ? shared.dout : shared.q).address(lane / 16 * 8 + lane % 8, lane / 8 % 2));
     by_columns_ = kept((has_dk() ? shared.q : shared.dout).address(lane % 16, lane / 16));
     unheld_ = kept(shared.k.address(first_key() + lane % 16, lane / 16) +
-                   (has_dk() ? sizeof shared.k : Config::kHeldColumns * Config::kKeys * sizeof(Element)));
+                   (has_dk() ? sizeof shared.k : Config::kHeldColumns / kSlabColumns * shared.k.kSlabBytes));
     first_pair_ = kept(shared.dscores.address(lanes_key(0), 0) + lane % 4 * 4);
   }
 
