@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from harken._fields import Call
 from harken.torch import _schemas
-from harken.torch._shapes import out_shape
+from harken.torch._shapes import batch_and_longest, out_shape
 
 
 def _has_values(*tensors: Tensor | None) -> bool:
@@ -19,12 +19,9 @@ def _has_values(*tensors: Tensor | None) -> bool:
 
 def _scores(call: Call) -> Any:
     """How many pairs of a query and a key each head has. Without values, all sequences are taken for the longest."""
-    q, q_starts, k_starts = call["q"], call["cu_seqlens_q"], call["cu_seqlens_k"]
+    q_starts, k_starts = call["cu_seqlens_q"], call["cu_seqlens_k"]
     used = call.get("seqused_q"), call["seqused_k"]
-    if q_starts is None:
-        batch, lengths = q.shape[0], (q.shape[1], (q if call["k"] is None else call["k"]).shape[1])
-    else:
-        batch, lengths = q_starts.shape[0] - 1, (call["max_seqlen_q"], call["max_seqlen_k"])
+    batch, lengths = batch_and_longest(call)
     if not _has_values(q_starts, k_starts, *used) or q_starts is used[0] is used[1] is None:
         return batch * lengths[0] * lengths[1]
     if q_starts is not None:

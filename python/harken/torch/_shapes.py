@@ -1,5 +1,7 @@
 """The results of a call, made from its inputs' shapes alone."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,11 +33,16 @@ def empty_lse(out: Tensor) -> Tensor:
     return out.new_empty((*out.shape[:-3], out.shape[-2], out.shape[-3]), dtype=torch.float32)
 
 
-def empty_s_dmask(call: Call, out: Tensor) -> Tensor:
+def batch_and_longest(call: Call) -> tuple[int, tuple[Any, Any]]:
+    """The number of sequences, and the most queries and keys that one has. It reads no tensor's values."""
+    q, k = call["q"], call["k"]
     if call["cu_seqlens_q"] is None:
-        batch, lengths = out.shape[0], (out.shape[1], call["q" if call["k"] is None else "k"].shape[1])
-    else:
-        batch, lengths = call["cu_seqlens_q"].shape[0] - 1, (call["max_seqlen_q"], call["max_seqlen_k"])
+        return q.shape[0], (q.shape[1], (q if k is None else k).shape[1])
+    return call["cu_seqlens_q"].shape[0] - 1, (call["max_seqlen_q"], call["max_seqlen_k"])
+
+
+def empty_s_dmask(call: Call, out: Tensor) -> Tensor:
+    batch, lengths = batch_and_longest(call)
     rounded = ((length + _S_DMASK_MULTIPLE - 1) // _S_DMASK_MULTIPLE * _S_DMASK_MULTIPLE for length in lengths)
     return out.new_empty((batch, out.shape[-2], *rounded))
 
