@@ -1,17 +1,15 @@
 """The real diffusers on the installed stand-in, against its own attention. It runs this file as a program."""
 
 import sys
-from datetime import timedelta
 from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import on_ranks
 
 from compat.plain import assert_near, expected, inputs
 from compat.processes import python
-
-RANKS = 2
 
 
 def flux(backend, dtype):
@@ -40,31 +38,28 @@ def a_model_on_the_public_functions():
         assert (found - truth).norm() <= 2 * own_error < 0.05 * truth.norm()
 
 
-def ring_attention_on_the_private_passes(rank, store):
+def ring_attention_on_the_private_passes(rank, size):
     from diffusers import ContextParallelConfig, ParallelConfig
     from diffusers.models.attention_dispatch import dispatch_attention_fn
 
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), RANKS, rank)
-    config = ParallelConfig(ContextParallelConfig(ring_degree=RANKS))
-    mesh = dist.init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("ring", "ulysses"))
-    config.setup(rank, RANKS, torch.device("cpu"), mesh=mesh)
+    config = ParallelConfig(ContextParallelConfig(ring_degree=size))
+    mesh = dist.init_device_mesh("cpu", (size, 1), mesh_dim_names=("ring", "ulysses"))
+    config.setup(rank, size, torch.device("cpu"), mesh=mesh)
     torch.manual_seed(0)
     whole = [x[:, :, :2] for x in inputs((2, 48), (2, 48))]
     out, _, *gradients = expected(*whole)
-    *shards, dout = (x.chunk(RANKS, 1)[rank].contiguous().requires_grad_() for x in whole)
+    *shards, dout = (x.chunk(size, 1)[rank].contiguous().requires_grad_() for x in whole)
     found = dispatch_attention_fn(*shards, backend="flash", parallel_config=config)
-    want = [x.chunk(RANKS, 1)[rank] for x in (out, *gradients)]
+    want = [x.chunk(size, 1)[rank] for x in (out, *gradients)]
     assert_near([found, *torch.autograd.grad(found, shards, dout)], want)
-    dist.destroy_process_group()
 
 
 @pytest.mark.skipif(find_spec("diffusers") is None, reason="diffusers is not installed")
-def test_its_flash_backends_and_its_ring_attention(site, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    assert python(site, "-m", __name__, tmp_path / "store").split() == [str(site / "flash_attn" / "__init__.py")]
+def test_its_flash_backends_and_its_ring_attention(site):
+    assert python(site, "-m", __name__).split() == [str(site / "flash_attn" / "__init__.py")]
 
 
 if __name__ == "__main__":
     a_model_on_the_public_functions()
-    torch.multiprocessing.spawn(ring_attention_on_the_private_passes, (sys.argv[1],), RANKS)
+    on_ranks(ring_attention_on_the_private_passes, 2)
     print(sys.modules["flash_attn"].__file__)

@@ -1,7 +1,6 @@
 """The real ring-flash-attn on two gloo processes, against one process."""
 
 import sys
-from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
@@ -10,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import on_ranks
 
 from compat.plain import assert_near, expected, inputs
 
@@ -51,11 +51,9 @@ def compare(attend, own, starts=None, causal=True):
     assert_near([found, *torch.autograd.grad(found, shards, dout)], want)
 
 
-def on_each_rank(rank, store):
-    torch.set_num_threads(1)
+def on_each_rank(rank, size):
     ring = import_ring()
     assert sys.modules["flash_attn"].HARKEN_STAND_IN
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), RANKS, rank)
     tokens, starts = torch.arange(TOKENS), torch.tensor(STARTS, dtype=torch.int32)
     compare(ring.ring_flash_attn_func, contiguous(tokens), causal=False)
     compare(ring.ring_flash_attn_func, contiguous(tokens))
@@ -66,17 +64,15 @@ def on_each_rank(rank, store):
         (ring.zigzag_ring_flash_attn_varlen_func, zigzag),
     ):
         own = torch.cat([cut(tokens[start:end]) for start, end in pairwise(STARTS)])
-        compare(partial(attend, cu_seqlens=starts // RANKS, max_seqlen=int(starts.diff().max()) // RANKS), own, STARTS)
-    *lengths, keys = ring.llama3_flash_attn_prepare_cu_seqlens(starts, True, rank, RANKS)
+        compare(partial(attend, cu_seqlens=starts // size, max_seqlen=int(starts.diff().max()) // size), own, STARTS)
+    *lengths, keys = ring.llama3_flash_attn_prepare_cu_seqlens(starts, True, rank, size)
 
     def gathered(q, k, v, causal):
         return ring.llama3_flash_attn_varlen_func(q, k, v, *lengths, 1, keys, causal=causal)
 
     compare(gathered, contiguous(tokens), STARTS)
-    dist.destroy_process_group()
 
 
 @pytest.mark.skipif(find_spec("ring_flash_attn") is None, reason="ring-flash-attn is not installed")
-def test_output_and_gradients_match_one_process(flash_attn, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(on_each_rank, (tmp_path / "store",), RANKS)
+def test_output_and_gradients_match_one_process(flash_attn):
+    on_ranks(on_each_rank, RANKS)

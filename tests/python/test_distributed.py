@@ -1,12 +1,12 @@
 """Context parallelism on gloo processes, against one process."""
 
-from datetime import timedelta
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from means import HALVES, gradients, inputs, shares_of_bound
+from ranks import on_ranks
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -70,9 +70,7 @@ def refusals(rank):
         torch.vmap(context_parallel_attention)(*[x[None, None]] * 3)
 
 
-def on_each_rank(rank, size, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
+def on_each_rank(rank, size):
     refusals(rank)
     for dtype in (torch.float32, torch.bfloat16):
         compare(None, (2, 72), dtype)
@@ -83,13 +81,11 @@ def on_each_rank(rank, size, store):
     compare(None, (1, size), torch.float32)
     odd_and_even = [dist.new_group(list(range(first, size, 2))) for first in (0, 1)]
     compare(odd_and_even[rank % 2], (208,), torch.float32, STARTS)
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_output_and_gradients_match_one_process(size, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(on_each_rank, (size, tmp_path / "store"), size)
+def test_output_and_gradients_match_one_process(size):
+    on_ranks(on_each_rank, size)
 
 
 def test_it_needs_a_process_group():
