@@ -1,41 +1,51 @@
-"""The stand-in is importable only while these tests run, since transformers would take it for flash-attn."""
+"""A stand-in is importable only while these tests run, since transformers would take it for FlashAttention."""
 
 import importlib
-import shutil
 import sys
 
 import pytest
 import torch
 
-from compat.processes import SOURCE, run
+from compat.processes import SOURCE, SOURCE_3, install
 
 
-def _loaded():
-    return [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]
+def _imported(source, *names):
+    """Yields the first of these modules from the checkout, even where the real ones are installed."""
 
+    def loaded():
+        return [name for name in sys.modules if name.partition(".")[0] in names]
 
-@pytest.fixture(scope="package")
-def flash_attn():
-    """The package in the checkout, with its submodules, even where the real one is installed."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in _loaded():
+        for name in loaded():
             patch.delitem(sys.modules, name)
-        patch.syspath_prepend(SOURCE)
-        for name in ("bert_padding", "layers.rotary", "ops.triton.rotary"):
-            importlib.import_module(f"flash_attn.{name}")
-        yield sys.modules["flash_attn"]
-        for name in _loaded():
+        patch.syspath_prepend(source)
+        for name in names:
+            importlib.import_module(name)
+        yield sys.modules[names[0]]
+        for name in loaded():
             del sys.modules[name]
 
 
 @pytest.fixture(scope="package")
+def flash_attn():
+    submodules = (f"flash_attn.{name}" for name in ("bert_padding", "layers.rotary", "ops.triton.rotary"))
+    yield from _imported(SOURCE, "flash_attn", *submodules)
+
+
+@pytest.fixture(scope="package")
+def fa3():
+    yield from _imported(SOURCE_3, "flash_attn_interface", "flash_attn_3")
+
+
+@pytest.fixture(scope="package")
 def site(tmp_path_factory):
-    """A folder into which pip has installed it, from a copy so that the build leaves nothing in the checkout."""
-    folder = tmp_path_factory.mktemp("stand-in")
-    shutil.copytree(SOURCE, folder / "source", ignore=shutil.ignore_patterns("build", "*.egg-info"))
-    offline = "--no-deps", "--no-index", "--no-build-isolation"
-    run(sys.executable, "-m", "pip", "install", *offline, "--target", folder / "site", folder / "source")
-    return folder / "site"
+    """A folder into which pip has installed flash-attn's stand-in."""
+    return install(SOURCE, tmp_path_factory.mktemp("stand-in"))
+
+
+@pytest.fixture(scope="package")
+def site_3(tmp_path_factory):
+    return install(SOURCE_3, tmp_path_factory.mktemp("stand-in-3"))
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

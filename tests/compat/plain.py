@@ -40,5 +40,9 @@ def assert_near(found, want, dtype=torch.bfloat16):
         assert error <= EPSILON[str(dtype).removeprefix("torch.")], f"result {place} is off by {error:.2g}"
 
 
+def compiled(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
 def assert_lse(found, want):
     torch.testing.assert_close(found.cpu(), want.float(), atol=5e-3, rtol=1e-4)

@@ -12,8 +12,8 @@ from compat.plain import assert_near, expected, inputs
 from compat.processes import python
 
 
-def flux(backend, dtype):
-    """The output of a tiny Flux model, and the gradient of its input."""
+def flux(backend, dtype, device, trains):
+    """The output of a tiny Flux model and, if it trains, the gradient of its input."""
     from diffusers import FluxTransformer2DModel
 
     torch.manual_seed(0)
@@ -21,19 +21,19 @@ def flux(backend, dtype):
     model = FluxTransformer2DModel(
         num_layers=1, num_single_layers=1, num_attention_heads=2, attention_head_dim=32, **sizes
     )
-    image, text, pooled = (torch.randn(2, *shape, 8).bfloat16().to(dtype) for shape in ([24], [8], []))
-    model.bfloat16().to(dtype).set_attention_backend(backend)
-    places = {"img_ids": torch.randint(9, (24, 3)), "txt_ids": torch.zeros(8, 3)}
-    out = model(image.requires_grad_(), text, pooled, torch.zeros(2), **places).sample
-    return torch.cat([out, *torch.autograd.grad(out.square().sum(), image)]).double()
+    image, text, pooled = (torch.randn(2, *shape, 8).bfloat16().to(device, dtype) for shape in ([24], [8], []))
+    model.bfloat16().to(device, dtype).set_attention_backend(backend)
+    places = {"img_ids": torch.randint(9, (24, 3)).to(device), "txt_ids": torch.zeros(8, 3).to(device)}
+    out = model(image.requires_grad_(), text, pooled, torch.zeros(2).to(device), **places).sample
+    return torch.cat([out, *(torch.autograd.grad(out.square().sum(), image) if trains else ())]).double()
 
 
-def a_model_on_the_public_functions():
-    truth = flux("native", torch.float32)
-    own_error = (flux("native", torch.bfloat16) - truth).norm()
-    for backend in ("flash", "flash_varlen"):
+def a_model_on_the_public_functions(*backends, device="cpu", trains=True):
+    truth = flux("native", torch.float32, device, trains)
+    own_error = (flux("native", torch.bfloat16, device, trains) - truth).norm()
+    for backend in backends:
         with torch.profiler.profile() as profile:
-            found = flux(backend, torch.bfloat16)
+            found = flux(backend, torch.bfloat16, device, trains)
         assert not any("scaled_dot_product" in event.name for event in profile.events())
         assert (found - truth).norm() <= 2 * own_error < 0.05 * truth.norm()
 
@@ -60,6 +60,6 @@ def test_its_flash_backends_and_its_ring_attention(site):
 
 
 if __name__ == "__main__":
-    a_model_on_the_public_functions()
+    a_model_on_the_public_functions("flash", "flash_varlen")
     on_ranks(ring_attention_on_the_private_passes, 2)
     print(sys.modules["flash_attn"].__file__)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compat.plain import assert_lse, assert_near, expected, inputs
+from compat.plain import assert_lse, assert_near, compiled, expected, inputs
 from harken import InvalidArgument
 
 # In the order of the parameters.
@@ -28,10 +28,6 @@ def both_passes(passes, q, k, v, dout, lengths=(), **options):
     out, lse, s_dmask, rng_state = forward(q, k, v, *lengths, *values, "dropout_p" in options)
     delta = backward(dout, q, k, v, out, lse, *gradients, *lengths, *values, True, rng_state)
     return out, lse, *gradients, s_dmask, delta
-
-
-def compiled(function):
-    return torch.compile(function, fullgraph=True, backend="aot_eager")
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled"])

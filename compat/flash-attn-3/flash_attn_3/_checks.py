@@ -1,0 +1,42 @@
+"""Refusals in harken's words, for the arguments that the library itself never sees."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harken import InvalidArgument, Unsupported
+
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+INTEGERS = torch.int32, torch.int64
+
+
+def refuse_missing(dtype: object, attention_chunk: int, **tensors: Tensor | None) -> None:
+    """What FlashAttention-3 computes and harken does not."""
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            raise Unsupported(f"{name} is given, but harken has no such option; expected None")
+    if attention_chunk:
+        raise Unsupported(f"attention_chunk is {attention_chunk}, but harken has no such option; expected 0")
+    if dtype == torch.float8_e4m3fn:
+        raise Unsupported(f"q has dtype {dtype}, but harken has no FP8; expected bfloat16, float16 or float32")
+
+
+def require(name: str, x: Any, sizes: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], like: Tensor) -> Tensor:
+    """Returns x if it is on the device of `like`, and has these sizes. A string stands for any size."""
+    if not isinstance(x, Tensor):
+        raise InvalidArgument(f"{name} is of type {type(x).__name__}; expected a tensor")
+    if x.ndim != len(sizes) or any(not isinstance(a, str) and a != b for a, b in zip(sizes, x.shape, strict=True)):
+        raise InvalidArgument(f"{name} has shape {list(x.shape)}; expected [{', '.join(map(str, sizes))}]")
+    if x.dtype not in dtypes:
+        raise InvalidArgument(f"{name} has dtype {x.dtype}; expected {' or '.join(map(str, dtypes))}")
+    if x.device != like.device:
+        raise InvalidArgument(f"{name} is on {x.device}; expected {like.device}")
+    return x
+
+
+def faults(is_faulty: Tensor, message: str) -> Tensor:
+    """Raises if looking costs no wait. Otherwise the caller must make those requests fail in harken."""
+    if is_faulty.is_cpu and not torch.compiler.is_compiling() and is_faulty.any():
+        raise InvalidArgument(f"request {int(is_faulty.nonzero()[0])}: {message}")
+    return is_faulty
