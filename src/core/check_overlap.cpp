@@ -36,10 +36,14 @@ bool values_are_in_keys(const Argument& k, const Argument& v, const Argument& k_
 
 // Whether K's cache and V's may share memory: they get the same values wherever they meet, or lie in different pages.
 bool caches_may_meet(const Call& call) {
-  if (call.is(op::kScatter)) return values_are_in_keys(call.key, call.value, call.key_cache, call.value_cache, 0);
+  if (call.is(op::kScatter)) {
+    return pages_apart(call.key_cache, call.value_cache).value_or(0) != 0 ||
+           values_are_in_keys(call.key, call.value, call.key_cache, call.value_cache, 0);
+  }
   const int64_t rotated_columns = call.rotary_cos.given() ? 2 * call.rotary_cos.size(1) : 0;
   const Argument &table = call.block_table, &v_table = call.v_block_table;
-  return (v_table.given() && !(v_table.data() == table.data() && steps_alike(v_table, table))) ||
+  return (table.given() && pages_apart(call.k_cache, call.v_cache).value_or(0) != 0) ||
+         (v_table.given() && !(v_table.data() == table.data() && steps_alike(v_table, table))) ||
          values_are_in_keys(call.k, call.v, call.k_cache, call.v_cache, rotated_columns);
 }
 
@@ -49,6 +53,13 @@ bool are_the_caches(const Call& call, const Argument& first, const Argument& sec
 }
 
 }  // namespace
+
+std::optional<int64_t> pages_apart(const Argument& k_cache, const Argument& v_cache) {
+  const int64_t bytes = bytes_between(k_cache, v_cache), page = k_cache.stride(0) * k_cache.element_bytes();
+  if (bytes == 0) return 0;
+  if (k_cache.size(0) < 2 || page == 0 || bytes % page != 0 || !steps_alike(v_cache, k_cache)) return std::nullopt;
+  return ByteSpan(k_cache).meets(ByteSpan(v_cache)) ? std::optional(bytes / page) : std::nullopt;
+}
 
 void check_overlap(const Call& call) {
   if (call.is(op::kScatter) && call.slot_mapping.empty()) return;

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/check_overlap.hpp"
 #include "core/overlap.hpp"
 #include "core/sequence.hpp"
 
@@ -90,17 +91,31 @@ void require_own_rows(const Problem& problem, const Call& call) {
   }
 }
 
-// One pool may hold both caches, but the two tables must then give a new key and its value different pages.
-void require_own_pages(const Problem& problem, const Call& call, const Sequence& sequence) {
-  if (sequence.k_len == 0) return;
-  const int32_t first = (sequence.k_len - problem.cache.appended) / problem.k.rows;
-  for (int32_t column = first; column < divide_up(sequence.k_len, problem.k.rows); ++column) {
-    const int64_t page = problem.v_table.at(sequence.index, column);
-    if (page != problem.k_table.at(sequence.index, column)) continue;
-    fail_invalid(call.v_block_table.name(), '[', sequence.index, ", ", column, "] is ", page,
-                 "; expected another page than ", call.block_table.name(), "'s, as ", call.keys().name(), " and ",
-                 call.values().name(), " are one pool");
-  }
+// One pool may hold both caches, `apart` pages apart, but a page that the call writes must not serve as both.
+void require_own_pages(const Problem& problem, const Call& call, int64_t apart) {
+  const Indices& v_table = call.v_block_table.given() ? problem.v_table : problem.k_table;
+  const Argument& v_argument = call.v_block_table.given() ? call.v_block_table : call.block_table;
+  const auto for_each_page = [&](const auto& visit) {
+    for (int32_t index = 0; index < problem.sequences; ++index) {
+      const Sequence sequence = resolve_sequence(problem, index);
+      const Range columns = columns_touched(problem, sequence);
+      const int32_t first_written = (sequence.k_len - problem.cache.appended) / problem.k.rows;
+      for (int32_t column = columns.begin; column < columns.end; ++column)
+        visit(index, column, column >= first_written);
+    }
+  };
+  std::unordered_map<int64_t, bool> key_pages;  // And whether each is written.
+  for_each_page([&](int32_t index, int32_t column, bool is_written) {
+    key_pages[problem.k_table.at(index, column)] |= is_written;
+  });
+  for_each_page([&](int32_t index, int32_t column, bool is_written) {
+    const int64_t page = v_table.at(index, column);
+    const auto keys = key_pages.find(page + apart);
+    if (keys == key_pages.end() || !(is_written || keys->second)) return;
+    fail_invalid(v_argument.name(), '[', index, ", ", column, "] is ", page, "; expected a page of ",
+                 call.values().name(), " that holds no keys, but that one is page ", keys->first, " of ",
+                 call.keys().name(), ", as the two are one pool");
+  });
 }
 
 void check_sequences(const Problem& problem, const Call& call) {
@@ -114,9 +129,6 @@ void check_sequences(const Problem& problem, const Call& call) {
                    "; expected one of ", pool_argument.name(), "'s ", pool.pages, " pages, counted from 0");
     }
   };
-  const bool appends_to_one_pool = problem.cache.appended > 0 && call.v_block_table.given() &&
-                                   call.keys().data() == call.values().data() &&
-                                   (call.k.data() != call.v.data() || call.rotary_cos.given());
   for (int32_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
     if (sequence.fault != Fault::kNone) fail_sequence(problem, call, sequence);
@@ -127,9 +139,13 @@ void check_sequences(const Problem& problem, const Call& call) {
     if (problem.paged()) check_pages(sequence, problem.k_table, call.block_table, problem.k, call.keys());
     if (call.v_block_table.given())
       check_pages(sequence, problem.v_table, call.v_block_table, problem.v, call.values());
-    if (appends_to_one_pool) require_own_pages(problem, call, sequence);
   }
-  if (problem.cache.appended > 0 && problem.cache.rows.given) require_own_rows(problem, call);
+  if (problem.cache.appended == 0) return;
+  if (problem.cache.rows.given) require_own_rows(problem, call);
+  if (const auto apart = problem.paged() ? pages_apart(call.keys(), call.values()) : std::nullopt) {
+    const bool values_are_keys = *apart == 0 && call.k.data() == call.v.data() && !call.rotary_cos.given();
+    if (!values_are_keys) require_own_pages(problem, call, *apart);
+  }
 }
 
 void check_slots(const Scatter& scatter, const Call& call) {

@@ -82,6 +82,27 @@ def test_one_pool_with_a_table_for_each_cache(target, monkeypatch):
     assert_right(target, batch, fetch(*launch(call | {"v_block_table": call["block_table"] + len(pool) // 2})))
 
 
+@pytest.mark.parametrize("first", ["k_cache", "v_cache"])
+def test_one_pool_whose_pages_take_turns(target, first, monkeypatch):
+    monkeypatch.setenv("HARKEN_CHECK", "1")
+    batch = random_batch(target, [(2, 9), (2, 20)], (2, 2), (16, 16))
+    call = to_device(target, appending(paged_cache(batch), 2))
+    second = "v_cache" if first == "k_cache" else "k_cache"
+    pool = torch.stack([call[first], call[second]], 1).flatten(0, 1)
+    call |= {first: pool[:-1], second: pool[1:], "block_table": call["block_table"] * 2}
+    neighbours = torch.arange(call["block_table"].numel(), device=target.device).view_as(call["block_table"]) % 2
+    assert_refused(call | {"block_table": neighbours}, r"^block_table\[., .\] is .* one pool")
+    rows = pool.flatten(0, 1)
+    assert_refused(call | {second: rows[1 : 1 - pool.shape[1]].view_as(pool[1:])}, "^k_cache overlaps v_cache ")
+    assert_right(target, batch, fetch(*launch(call)))
+
+    key, value = call["k"][0], call["v"][0]
+    slots = torch.arange(2, device=target.device)
+    harken.reshape_and_cache_flash(key, value, call["k_cache"], call["v_cache"], slots, provider=target.provider)
+    assert torch.equal(call["k_cache"][0, :2], key)
+    assert torch.equal(call["v_cache"][0, :2], value)
+
+
 @pytest.mark.parametrize("name", ["q", "k", "out"])
 def test_rows_of_a_cache_that_the_call_writes(target, name):
     call = to_device(target, append_call(target)[1])

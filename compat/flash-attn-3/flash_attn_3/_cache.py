@@ -65,8 +65,6 @@ class CacheCall:
         options, table, rows = self.options, self.page_table, self.cache_batch_idx
         if table is not None and rows is not None:
             table, rows = self._table(self.q.shape[0]), None
-        if table is not None and self.k is not None and _are_one_pool(self.k_cache, self.v_cache):
-            options = {**options, "v_block_table": table.clone()}  # Without a table of its own, V may not overlap K.
         if self.rotary_cos is not None and not self._queries_advance():
             options = {**options, "window_size": (-1, -1)}
         tensors = self.q, self.k_cache, self.v_cache, self.k, self.v, self.rotary_cos, self.rotary_sin
@@ -173,14 +171,6 @@ class CacheCall:
         """Whether RoPE gives each query its own position. Unlike harken, FA3 counts no window that can hide nothing."""
         left, right = self.options["window_size"]
         return bool(self.options["causal"] or 0 <= left < self._capacity() - 1 or 0 <= right < self._max_q() - 1)
-
-
-def _are_one_pool(k_cache: Tensor, v_cache: Tensor) -> bool:
-    """Whether V's pages are K's, counted from another page, as in transformers. A compiler knows no addresses."""
-    if torch.compiler.is_compiling() or k_cache.ndim != 4 or k_cache.stride() != v_cache.stride():
-        return False
-    distance, page = abs(v_cache.data_ptr() - k_cache.data_ptr()), k_cache.stride(0) * k_cache.element_size()
-    return 0 < distance < page * k_cache.shape[0] and distance % page == 0
 
 
 def _places(starts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
