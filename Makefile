@@ -1,7 +1,8 @@
-# Everything goes into $(VENV) and $(BUILD). See docs/building.md.
+# Everything goes into $(VENV), $(BUILD) and $(VLLM_VENV). See docs/building.md.
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/main
+VLLM_VENV ?= build/vllm
 CLANG_TIDY ?= clang-tidy
 BIN := $(VENV)/bin
 
@@ -26,7 +27,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 NEW_CLANG := $(abspath $(BUILD))-hip/clang
 AARCH64 := --toolchain $(abspath cmake/aarch64.cmake) --install-prefix $(abspath $(BUILD))-aarch64/googletest
 
-.PHONY: run wheel develop test test-install test-sanitizers test-aarch64 test-hip test-memcheck lint
+.PHONY: run wheel develop test test-install test-vllm test-sanitizers test-aarch64 test-hip test-memcheck lint
 
 run: $(VENV)/build-tools
 	$(INSTALL) .
@@ -36,7 +37,7 @@ wheel: $(VENV)/build-tools
 	rm -f dist/harken-*.whl
 	$(BIN)/pip wheel $(BUILT_HERE) --no-deps --wheel-dir dist .
 
-develop test-install: HARKEN_TESTS := ON
+develop test-install test-vllm: HARKEN_TESTS := ON
 develop: $(VENV)/build-tools
 	$(INSTALL) '.[dev]'
 
@@ -46,6 +47,17 @@ test: develop
 
 test-install: develop wheel
 	$(BIN)/pytest tests/install
+
+# vLLM pins its own PyTorch, so it gets an environment of its own, into which the wheel goes as a user's would.
+test-vllm: wheel $(VLLM_VENV)/ready
+	$(VLLM_VENV)/bin/pip uninstall --yes harken
+	$(VLLM_VENV)/bin/pip install "$$(echo dist/harken-*.whl)[vllm]"
+	$(VLLM_VENV)/bin/pytest tests/vllm_backend $(PYTEST_ARGS)
+
+$(VLLM_VENV)/ready:
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install 'vllm==0.36.*' hypothesis pytest
+	touch $@
 
 # -g1 gives reports their line numbers. Tracking every variable through the instrumented kernels, as -g does, is slow.
 test-sanitizers: $(VENV)/build-tools

@@ -133,6 +133,22 @@ def bench(
         raise typer.Exit(1)
 
 
+@app.command()
+def bench_vllm(
+    peer: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="vLLM's back ends to compare with. Default: FLASH_ATTN.")
+    ] = None,
+) -> None:
+    """Time whole jobs in vLLM, on harken and on its own attention. Needs a GPU with 80 GB."""
+    from harken.bench import vllm_jobs
+
+    if find_spec("vllm") is None:
+        raise harken.Unsupported("harken bench-vllm needs vLLM; pip install 'harken[vllm]' adds it")
+    if len(harken.devices()) == 1:
+        raise harken.Unsupported("harken bench-vllm needs a GPU, and harken sees none")
+    vllm_jobs.run(_names(peer) or ["FLASH_ATTN"])
+
+
 def main() -> None:
     try:
         if find_spec("harken_torch"):

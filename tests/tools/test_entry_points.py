@@ -49,3 +49,8 @@ def test_check_needs_no_pytorch():
 def test_bench_says_that_it_needs_pytorch():
     run = without_pytorch(COMMAND, "bench")
     assert (run.returncode, run.stderr) == (2, "harken: harken bench needs PyTorch, which is not installed\n")
+
+
+def test_bench_vllm_says_that_it_needs_vllm():
+    run = without_pytorch("sys.modules['vllm'] = None; " + COMMAND, "bench-vllm")
+    assert (run.returncode, run.stderr.split(";")[0]) == (2, "harken: harken bench-vllm needs vLLM")

@@ -1,0 +1,51 @@
+"""What `HARKEN_VLLM=1` does. vLLM chooses from fixed lists, so a default has to be patched in."""
+
+from copy import copy
+from typing import Any
+
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from _harken_vllm import member
+from harken import Unsupported
+
+
+def _name_it_in_the_config(harken: AttentionBackendEnum) -> None:
+    """As if the flag were given: models look at the config's back end, and compiled graphs are cached by it."""
+    create = EngineArgs.create_engine_config
+
+    def create_engine_config(arguments: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+        if arguments.attention_backend is None and arguments.attention_config.backend is None:
+            arguments = copy(arguments)
+            arguments.attention_backend = harken
+        return create(arguments, *args, **kwargs)
+
+    EngineArgs.create_engine_config = create_engine_config
+
+
+def _choose_it_on_the_platform(harken: AttentionBackendEnum) -> None:
+    """A draft model does not inherit the config's back end, and the CPU platform neither obeys nor validates it."""
+    choose = current_platform.get_attn_backend_cls
+
+    def get_attn_backend_cls(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> Any:
+        if selected_backend not in (None, harken):
+            return choose(selected_backend, attn_selector_config, num_heads)
+        needs = attn_selector_config._asdict()
+        capability = current_platform.get_device_capability()
+        if reasons := harken.get_class().validate_configuration(device_capability=capability, **needs):
+            raise Unsupported(f"harken cannot serve this model: {'; '.join(reasons)}. Start it without HARKEN_VLLM=1")
+        return harken.get_path()
+
+    type(current_platform).get_attn_backend_cls = staticmethod(get_attn_backend_cls)
+
+
+def make_default() -> None:
+    """Makes harken the back end of every layer for which the user has named no other."""
+    harken = member()
+    _name_it_in_the_config(harken)
+    _choose_it_on_the_platform(harken)
+    # The CUDA wheel lacks the CPU's operators. Beside attention's, the CPU worker needs only this hint about NUMA.
+    if current_platform.is_cpu() and not hasattr(torch.ops._C, "init_cpu_memory_env"):
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]

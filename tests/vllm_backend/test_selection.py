@@ -1,0 +1,102 @@
+"""How harken is chosen, and what it refuses before the first request."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+import _harken_vllm
+import harken
+from harken.integrations.vllm.metadata import HarkenMetadataBuilder
+from vllm_backend.engines import engine, layers
+from vllm_backend.models import GQA, SIZES, llama, save
+
+# Of vLLM, only what the entry point needs.
+OTHER_VERSION = """
+import sys, types
+sys.modules["vllm"] = types.SimpleNamespace(__version__="0.37.0")
+import _harken_vllm
+_harken_vllm.register()
+"""
+WITHOUT_THE_VARIABLE = """
+import pickle, sys
+backend = pickle.load(sys.stdin.buffer)  # As a spawned worker does, before it loads plug-ins.
+from vllm.engine.arg_utils import EngineArgs
+assert EngineArgs(sys.argv[1]).create_engine_config().attention_config.backend is None
+assert EngineArgs(sys.argv[1], attention_backend="HARKEN").create_engine_config().attention_config.backend is backend
+assert "harken" not in sys.modules
+print(backend.get_class().__name__)
+"""
+
+
+def python(program, *arguments, stdin=b"", **variables):
+    command = sys.executable, "-c", program, *arguments
+    return subprocess.run(command, input=stdin, env=os.environ | variables, capture_output=True, timeout=300)
+
+
+def test_without_the_variable_only_the_flag_loads_harken(tmp_path):
+    llama(tmp_path)
+    result = python(WITHOUT_THE_VARIABLE, tmp_path, stdin=pickle.dumps(_harken_vllm.member()), HARKEN_VLLM="")
+    assert result.returncode == 0, result.stderr.decode()
+    assert result.stdout.split()[-1] == b"HarkenBackend"
+
+
+def test_the_variable_is_a_default_that_the_flag_overrides(tmp_path):
+    llama(tmp_path)
+    for flag, expected in ((None, "HARKEN"), ("TRITON_ATTN", "TRITON_ATTN")):
+        config = EngineArgs(str(tmp_path), attention_backend=flag).create_engine_config()
+        assert config.attention_config.backend is AttentionBackendEnum[expected]
+
+
+def test_another_version_is_refused_only_if_harken_is_wanted():
+    assert python(OTHER_VERSION, HARKEN_VLLM="0").returncode == 0
+    assert b"needs vLLM 0.36, but this is vLLM 0.37.0" in python(OTHER_VERSION).stderr.splitlines()[-1]
+
+
+def test_a_misspelt_setting_is_not_ignored(monkeypatch):
+    monkeypatch.setenv("HARKEN_VLLM", "yes")
+    with pytest.raises(ValueError, match="HARKEN_VLLM is 'yes'; expected 0 or 1"):
+        _harken_vllm.register()
+
+
+LATENT = SIZES | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 2}
+REFUSED = {
+    "kv_cache_dtype not supported": ("LlamaForCausalLM", GQA, {"kv_cache_dtype": "fp8"}),
+    "head_size not supported": ("LlamaForCausalLM", GQA | {"head_dim": 512}, {}),
+    "multimodal token full attention not supported": ("LlamaForCausalLM", GQA | {"is_mm_prefix_lm": True}, {}),
+    "MLA not supported": ("DeepseekV3ForCausalLM", LATENT, {}),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_refused_at_start_up(reason, tmp_path):
+    architecture, config, options = REFUSED[reason]
+    save(tmp_path, architecture, **config)
+    with (
+        pytest.raises(harken.Unsupported, match=f"^harken cannot serve this model: .*{reason}"),
+        engine(tmp_path, **options),
+    ):
+        pass
+
+
+def test_what_start_up_cannot_see_is_refused_when_it_comes(tmp_path):
+    save(tmp_path, "BloomForCausalLM", **SIZES)
+    with engine(tmp_path) as llm:
+        (layer, _), config = layers(llm), llm.llm_engine.vllm_config
+        spec = layer.get_kv_cache_config(config).spec
+        builder = HarkenMetadataBuilder(spec, [layer.layer_name], config, layer.kv_cache.device)
+    starts = torch.tensor([0, 4])
+    batch = CommonAttentionMetadata(starts, starts, starts[1:], 1, 4, 4, 4, starts[None], torch.arange(4))
+    assert builder.build(0, batch.replace(mm_req_doc_ranges={0: []})).causal
+    with pytest.raises(harken.Unsupported, match="bidirectional spans"):
+        builder.build(0, batch.replace(mm_req_doc_ranges={0: [(1, 2)]}))
+    with pytest.raises(harken.Unsupported, match="causal and bidirectional requests"):
+        builder.build(0, batch.replace(causal=torch.ones(1)))
+    with pytest.raises(harken.Unsupported, match="decode context parallelism with ALiBi"):
+        layer.impl.check_sharded_cache()
