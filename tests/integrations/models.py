@@ -37,6 +37,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "persimmon": ENCODER,  # Its layers keep position_ids from the attention function.
     "qwen2_vl_text": ENCODER | {"num_key_value_heads": 2, "rope_parameters": M_ROPE},
     "gpt_bigcode": {},
+    "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "layoutlm": ENCODER,  # It builds its own mask.
     "bloom": {},
     "t5": {"d_ff": 64},
 }
@@ -50,9 +52,8 @@ class Target(NamedTuple):
 
 @cache
 def _seeded(name: str) -> Any:
-    factory = (
-        AutoModel if name in ("bert", "modernbert", "roberta", "qwen2_vl_text", "bart", "t5") else AutoModelForCausalLM
-    )
+    headless = ("bert", "modernbert", "roberta", "qwen2_vl_text", "layoutlm", "bart", "t5")
+    factory = AutoModel if name in headless else AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         config = AutoConfig.for_model(name, **COMMON | CONFIGS[name])

@@ -78,12 +78,12 @@ def test_generate_from_right_padding(target: Target, name: str, cache: str) -> N
     assert_matches_eager(name, target, lambda model: forced_logits(model, prompt, mask, following, **options)[:, 1:])
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_chunked_prefill(target: Target, cache: str) -> None:
+@pytest.mark.parametrize(("name", "cache"), [("gemma2", "dynamic"), ("gemma2", "static"), ("lfm2", "dynamic")])
+def test_chunked_prefill(target: Target, name: str, cache: str) -> None:
     prompt, mask = random_tokens(4, 19, device=target.device), padding_mask(LENGTHS, "left", target.device)
     following = random_tokens(4, 2)
     options = {"cache_implementation": cache, "disable_compile": True, "prefill_chunk_size": 8}
-    assert_matches_eager("gemma2", target, lambda model: forced_logits(model, prompt, mask, following, **options))
+    assert_matches_eager(name, target, lambda model: forced_logits(model, prompt, mask, following, **options))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])

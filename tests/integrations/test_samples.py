@@ -6,8 +6,9 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, DynamicCache
+from transformers import AutoConfig, AutoModel, DynamicCache, StaticCache
 
+from harken import Unsupported
 from harken.integrations.transformers import _samples
 from integrations import models
 from integrations.models import Target, assert_matches_eager, gradients, padding_mask, random_tokens
@@ -168,3 +169,51 @@ def test_cross_attention_over_as_many_keys_stays_whole() -> None:
     crossed = {"encoder_hidden_states": encoded.expand(2, -1, -1), "encoder_attention_mask": torch.ones(2, 15)}
     for entry in (model, model.forward):
         models.assert_as_good(batch.packed(entry, **crossed), truth, truth)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("positions", [None, [[9], [15]], [[9, 10], [15, 16]], [[0], [0]]], ids=str)
+@torch.no_grad()
+def test_a_step_cannot_continue_a_packed_row(positions: list[list[int]] | None, compiled: bool) -> None:
+    batch, model = Batch("none"), models.tiny("llama")
+    prefill = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    cache = prefill(batch.tokens, position_ids=batch.positions).cache
+    at = None if positions is None else torch.tensor(positions)
+    with pytest.raises(Unsupported, match="the cache holds several samples in a row"):
+        model(random_tokens(2, 1 if at is None else at.shape[1]), position_ids=at, cache=cache)
+    assert cache.get_seq_length() == 15
+
+
+@torch.no_grad()
+def test_a_cache_serves_again_once_it_is_emptied() -> None:
+    batch = Batch("none")
+
+    def run(model: Any) -> Tensor:
+        cache = StaticCache(model.config, 16)
+        batch.packed(model, cache=cache)
+        cache.reset()
+        return torch.cat([model(part, cache=cache).logits for part in batch.tokens.split([14, 1], 1)], 1)
+
+    assert_matches_eager("llama", EXACT, run)
+
+
+@torch.no_grad()
+def test_a_compiled_prefill_of_whole_rows_can_be_continued() -> None:
+    tokens, positions = random_tokens(2, 6), torch.arange(5).repeat(2, 1)
+
+    def run(model: Any) -> Tensor:
+        cache = torch.compile(model, fullgraph=True, backend="eager")(tokens[:, :5], position_ids=positions).cache
+        return model(tokens[:, 5:], cache=cache).logits
+
+    assert_matches_eager("llama", EXACT, run, lambda model: model(tokens).logits[:, 5:])
+
+
+@pytest.mark.parametrize("side", ["none", "left", "right"])
+@pytest.mark.parametrize(("name", "cause"), [("lfm2", "convolution layers"), ("layoutlm", "builds its own mask")])
+@torch.no_grad()
+def test_models_that_would_mix_samples_refuse_them(name: str, cause: str, side: str) -> None:
+    batch = Batch(side)
+    with pytest.raises(Unsupported, match=cause):
+        batch.packed(models.tiny(name))
+    # Padding at position 0 is no sample.
+    assert_matches_eager(name, EXACT, partial(batch.packed, position_ids=(batch.real.cumsum(1) - 1) * batch.real))

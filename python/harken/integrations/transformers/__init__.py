@@ -120,7 +120,8 @@ def _attention(
         if layout.extent != size and not shared:
             raise InvalidArgument(f"attention_mask is for (batch, queries, keys) = {layout.extent}, not {size}")
     else:
-        layout = _masks.from_tensor(attention_mask, size)
+        call = None if _crosses(module) else _calls.running(getattr(module, "config", None))
+        layout = _masks.from_tensor(attention_mask, size, call)
 
     packing, spans = layout.packing, layout.spans
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:

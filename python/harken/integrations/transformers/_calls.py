@@ -12,13 +12,31 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from harken.integrations.transformers import _leaks
+
 NAME = "harken"
 
 
 class Call(NamedTuple):
     config: Any
-    positions: Tensor | None  # None if the model is left to count its tokens itself.
-    crosses: bool  # Whether a mask that is not causal may be over an encoder's keys.
+    arguments: dict[str, Any]
+    opens: list[Tensor]  # The tokens that open a sample after another, once a mask has found any.
+
+    @property
+    def positions(self) -> Tensor | None:
+        """None if the model is left to count its tokens itself."""
+        return self.arguments.get("position_ids")
+
+    @property
+    def has_own_mask(self) -> bool:
+        """Whether the caller says which keys each query sees, and not only which are padding."""
+        mask = self.arguments.get("attention_mask")
+        return mask is not None and getattr(mask, "ndim", None) != 2
+
+    @property
+    def crosses(self) -> bool:
+        """Whether a mask that is not causal may be over an encoder's keys."""
+        return self.arguments.get("encoder_hidden_states") is not None
 
 
 _running = threading.local()
@@ -28,6 +46,13 @@ def running(config: Any) -> Call | None:
     """The innermost call, if it is to the model with this config."""
     call: Call | None = getattr(_running, "call", None)
     return call if call is not None and call.config is config else None
+
+
+def note_samples(opens: Tensor) -> None:
+    call: Call | None = getattr(_running, "call", None)
+    if call is not None and not call.opens:
+        _leaks.refuse_recurrence(call.config, call.arguments, opens)
+        call.opens.append(opens)
 
 
 @cache
@@ -56,11 +81,16 @@ def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Cal
         if len(args) > 1:
             names = list(inspect.signature(type(self).forward if forward is None else forward).parameters)[1:]
             named = dict(zip(names, args, strict=False)) | kwargs
+        _leaks.refuse_continuing(named)
         outer = getattr(_running, "call", None)
-        _running.call = Call(config, named.get("position_ids"), named.get("encoder_hidden_states") is not None)
+        call = _running.call = Call(config, named, [])
         try:
-            return run(self, *args, **kwargs)
+            output = run(self, *args, **kwargs)
         finally:
             _running.call = outer
+        if call.opens:  # The model may have made the cache itself.
+            results = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
+            _leaks.mark_cache([*named.values(), *results], call.opens[0])
+        return output
 
     return call_model

@@ -17,7 +17,7 @@ from transformers.masking_utils import (
 from transformers.utils.import_utils import is_tracing
 
 from harken import InvalidArgument, Unsupported
-from harken.integrations.transformers import _calls, _samples, _windows
+from harken.integrations.transformers import _calls, _leaks, _samples, _windows
 from harken.integrations.transformers._layout import Layout, Shape, describe
 
 # An additive mask hides a key with its type's least value, or with anything as low as this.
@@ -104,6 +104,7 @@ def from_positions(whole: Layout, positions: object, device: torch.device) -> La
     opens = _samples.restarts(positions, size, None, cached=keys > queries)
     if opens is None or keys < queries or not (is_tracing(opens) or opens.any()):
         return whole
+    _calls.note_samples(opens)
     if queries == keys:
         return _samples.pack(size, whole.window, None, opens.to(device), is_tracing(opens))
     function = causal_mask_function if left < 0 else sliding_window_causal_mask_function(left + 1)
@@ -119,9 +120,13 @@ def _split(mask: _Mask, positions: object) -> Layout | None:
     """The layout of the samples that the positions mark, or None if each row is one."""
     if positions is None or isinstance(mask.q_offset, Tensor):
         return None
-    opens = _samples.restarts(positions, mask.size, mask.real_queries(mask.q_offset), cached=mask.q_offset > 0)
+    offset, real = mask.q_offset, mask.real_queries(mask.q_offset)
+    opens = _samples.restarts(positions, mask.size, real, cached=offset > 0)
+    if opens is not None and real is not None and mask.padding is not None and offset > 0:
+        opens = opens & ((real.cumsum(1) > 1) | mask.padding[:, :offset].bool().any(1, keepdim=True))  # Not after pads.
     if opens is None or not (is_tracing(opens) or opens.any()):
         return None
+    _calls.note_samples(opens)
     return _lay_out(mask, opens.to(mask.device))
 
 
@@ -177,8 +182,11 @@ def _evaluate(mask: _Mask, opens: Tensor | None) -> Layout:
 
 
 @_never_traced
-def from_tensor(mask: Tensor, size: Shape) -> Layout:
-    """A caller's own mask, boolean or additive, which transformers hands to every layer as it is."""
+def from_tensor(mask: Tensor, size: Shape, call: _calls.Call | None) -> Layout:
+    """A caller's or a model's own mask, boolean or additive, which reaches every layer as it is.
+
+    `call` is the model's, if the layer's keys are those of its own tokens.
+    """
     batch, queries, keys = size
     if mask.ndim != 4 or any(mask.shape[axis] not in (1, whole) for axis, whole in zip((0, 2, 3), size, strict=True)):
         raise InvalidArgument(f"attention_mask has shape {list(mask.shape)}; expected [{batch}, 1, {queries}, {keys}]")
@@ -193,4 +201,8 @@ def from_tensor(mask: Tensor, size: Shape) -> Layout:
     if mask.shape[1] > 1 and (visible != visible[:, :1]).any():
         raise Unsupported("attention_mask differs from head to head; harken takes one mask for all heads")
     rows = visible[:, 0].expand(size)
+    if call is not None and not call.has_own_mask and keys >= queries:
+        real = rows.diagonal(keys - queries, 1, 2)
+        if (opens := _samples.restarts(call.positions, size, real, cached=keys > queries)) is not None:
+            _leaks.refuse_mask(rows, opens)
     return describe(size, lambda start, stop: rows[:, start:stop])
