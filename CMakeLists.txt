@@ -47,7 +47,8 @@ add_library(harken_core STATIC
   src/core/registry.cpp
   src/core/validate.cpp
   src/core/validate_rows.cpp
-  src/core/validate_training.cpp)
+  src/core/validate_training.cpp
+  src/core/validate_types.cpp)
 target_include_directories(harken_core PUBLIC include src)
 target_link_libraries(harken_core PUBLIC ${CMAKE_DL_LIBS})
 set_source_files_properties(src/core/c_api.cpp src/core/registry.cpp PROPERTIES

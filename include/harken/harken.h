@@ -29,7 +29,9 @@ typedef enum harken_dtype {
   HARKEN_FLOAT32 = 3,
   HARKEN_INT32 = 4,
   HARKEN_INT64 = 5,
-  HARKEN_UINT8 = 6
+  HARKEN_UINT8 = 6,
+  HARKEN_FLOAT8_E4M3 = 7, /* float8_e4m3fn: no infinities, and 448 at most. */
+  HARKEN_FLOAT8_E5M2 = 8
 } harken_dtype;
 
 /* DLPack's device codes. A build has providers for the CPU and one other, and refuses the rest by name. */
@@ -101,6 +103,11 @@ typedef struct harken_forward_args {
   /* Optional, [B]: only so many of each sequence's first queries are real, and masks align to those. The rest are
    * padding, where out is zero and lse is -inf. */
   harken_tensor seqused_q;
+  /* Optional, for FP8 tensors: an element stands for its value times its descale, which is 1 by default. float32, of a
+   * shape that broadcasts to [B, Hkv]. One of rank 0 may be on the CPU in any call, and is then read at once. */
+  harken_tensor q_descale;
+  harken_tensor k_descale;
+  harken_tensor v_descale;
 } harken_forward_args;
 
 /* The tensors of the backward pass of a dense or packed call. Its options are those of the forward pass. */
@@ -149,7 +156,10 @@ typedef struct harken_kvcache_args {
   harken_tensor v_block_table;   /* Optional, [B, width]: v_cache's own pages. */
   int32_t rotary_interleaved;    /* Pair i is columns 2i and 2i + 1, rather than i and i + pairs. */
   int32_t has_cache_seqlen;
-  int64_t cache_seqlen; /* Read if has_cache_seqlen: one length for all. With no lengths at all the cache is full. */
+  int64_t cache_seqlen;    /* Read if has_cache_seqlen: one length for all. With no lengths at all the cache is full. */
+  harken_tensor q_descale; /* As in harken_forward_args. New keys and values that are not FP8 are divided by theirs. */
+  harken_tensor k_descale;
+  harken_tensor v_descale;
 } harken_kvcache_args;
 
 /* Rows of keys and values, and the slots of a paged cache that they go to. */
@@ -160,6 +170,8 @@ typedef struct harken_scatter_args {
   harken_tensor key_cache;    /* [pages, page_size, Hkv, D] */
   harken_tensor value_cache;  /* [pages, page_size, Hkv, Dv] */
   harken_tensor slot_mapping; /* [tokens]: page * page_size + row. A negative slot writes nothing. */
+  harken_tensor k_descale;    /* As in harken_kvcache_args, but of a shape that broadcasts to [Hkv]. */
+  harken_tensor v_descale;
 } harken_scatter_args;
 
 /* Two results for the same queries over different keys, and the result over all those keys. */

@@ -163,6 +163,18 @@ void PythonCall::read_stack(nb::handle item, const char* name, bool is_written,
 }
 
 void PythonCall::read_tensor(const Field& field, nb::handle item, Argument& tensor) {
+  if (field.kind == FieldKind::kDescale &&
+      (PyFloat_CheckExact(item.ptr()) || !nb::hasattr(item, HARKEN_NAME("__dlpack__")))) {
+    float& number = descales_.at(descale_count_++);
+    if (!take(item, number)) take(convert("descale", field.name, item), number);
+    harken_tensor& scalar = reader.add_description() = {};
+    scalar.data = &number;
+    scalar.dtype = HARKEN_FLOAT32;
+    scalar.device_type = HARKEN_CPU;
+    scalar.name = field.name;
+    tensor = {scalar, field.name};
+    return;
+  }
   const op::Set doing = operation | (is(op::kCache) && is_given(items.k) ? op::kAppend : 0);
   tensor = {reader.read(item, field.name, field.kind, (field.writers & doing) != 0), field.name};
 }

@@ -52,6 +52,9 @@ class PythonCall : public Call {
   void read_stacks();
   void read_stack(nb::handle item, const char* name, bool is_written, std::initializer_list<Argument*> parts);
   void read_tensor(const Field& field, nb::handle item, Argument& tensor);
+
+  std::array<float, 3> descales_{};  // Those given as numbers, which become tensors of rank 0.
+  size_t descale_count_ = 0;
 };
 
 // The table, as harken/_native.pyi describes it.

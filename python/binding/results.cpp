@@ -20,6 +20,7 @@ harken_tensor out_like(const Call& call) {
   if (call.is(op::kMerge)) return call.out_a.tensor();
   harken_tensor out = call.q.tensor();
   const Argument& v = call.values();
+  if (is_fp8(out.dtype)) out.dtype = call.out.given() ? call.out.dtype() : HARKEN_BFLOAT16;
   if (out.rank > 0 && v.rank() > 0) out.shape[out.rank - 1] = v.size(v.rank() - 1);
   return out;
 }
@@ -46,7 +47,7 @@ harken_tensor s_dmask_like(const PythonCall& call) {
     const int64_t size = packed ? nb::cast<int64_t>(convert("true_maximum", name, maximum)) : dense.size(1);
     return divide_up(std::clamp<int64_t>(size, 0, INT64_MAX - kMultiple), kMultiple) * kMultiple;
   };
-  harken_tensor like = call.q.tensor();
+  harken_tensor like = out_like(call);
   like.rank = 4;
   like.shape[0] = packed ? call.cu_seqlens_q.size(0) - 1 : call.q.size(0);
   like.shape[1] = call.q.size(packed ? 1 : 2);
@@ -122,17 +123,24 @@ nb::dict allocate_results(PythonCall& call) {
   }
   if (is_given(call.items.out)) {
     results[HARKEN_NAME("out")] = call.items.out;
-  } else if (call.form != 3 && call.is(op::kAttention) && std::ranges::equal(call.out.shape(), call.q.shape()) &&
+  } else if (call.form != 3 && call.is(op::kAttention) && !is_fp8(call.q.dtype()) &&
+             std::ranges::equal(call.out.shape(), call.q.shape()) &&
              std::ranges::equal(call.out.strides(), call.q.strides())) {
     // Copying q's layout is quicker than describing the same one.
     const nb::object empty_like = framework.attr(HARKEN_NAME("empty_like"));
     if (!empty_like.is_none()) adopt(HARKEN_NAME("out"), fields::out, call.out, empty_like(first));
   }
+  if (is_fp8(call.q.dtype())) {
+    HARKEN_ALLOCATE(out, "empty_bfloat16")
+  }
   HARKEN_ALLOCATE(out, "empty")
   HARKEN_ALLOCATE(lse, "empty_float32")
   HARKEN_ALLOCATE(out_remainder, "empty_bytes")
-  HARKEN_ALLOCATE(s_dmask, "empty")
 #undef HARKEN_ALLOCATE
+  if (is_only_described(call.s_dmask)) {
+    const nb::object like = is_fp8(call.q.dtype()) ? nb::object(results["out"]) : nb::borrow(first);
+    adopt(HARKEN_NAME("s_dmask"), fields::s_dmask, call.s_dmask, framework.attr("empty")(like, shape_of(call.s_dmask)));
+  }
   if (is_only_described(call.dropout_seed)) {
     adopt(HARKEN_NAME("dropout_seed"), fields::dropout_seed, call.dropout_seed, framework.attr("draw_seed")(first));
   }

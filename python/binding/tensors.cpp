@@ -22,11 +22,14 @@ namespace {
 }
 
 std::string type_name(DLDataType type) {
-  // DLPack's kinds in order. All later ones are narrow floats.
+  // DLPack's kinds in order, and then the formats of its kinds of FP8. All later ones are narrower floats.
   static constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  static constexpr std::array kFormats{"e3m4",     "e4m3", "e4m3b11fnuz", "e4m3fn",
+                                       "e4m3fnuz", "e5m2", "e5m2fnuz",    "e8m0fnu"};
   std::ostringstream name;
   name << (type.code < kKinds.size() ? kKinds[type.code] : "float");
   if (type.code != kDLBool) name << int{type.bits};
+  if (const size_t format = type.code - kKinds.size(); format < kFormats.size()) name << '_' << kFormats[format];
   if (type.lanes != 1) name << 'x' << type.lanes;
   return name.str();
 }
@@ -38,12 +41,16 @@ harken_dtype dtype_of(DLDataType type, const char* name, FieldKind kind) {
     if (type.code == kDLFloat && type.bits == 32) return HARKEN_FLOAT32;
     if (type.code == kDLInt && type.bits == 32) return HARKEN_INT32;
     if (type.code == kDLInt && type.bits == 64) return HARKEN_INT64;
+    if (type.code == kDLFloat8_e4m3fn && type.bits == 8) return HARKEN_FLOAT8_E4M3;
+    if (type.code == kDLFloat8_e5m2 && type.bits == 8) return HARKEN_FLOAT8_E5M2;
     if (type.code == kDLUInt && type.bits == 8 && kind == FieldKind::kBytes) return HARKEN_UINT8;
   }
   fail_invalid(name, " has dtype ", type_name(type), "; expected ",
-               kind == FieldKind::kBytes    ? "uint8"
-               : kind == FieldKind::kFloats ? "float16, bfloat16 or float32"
-                                            : "int32 or int64");
+               kind == FieldKind::kBytes     ? "uint8"
+               : kind == FieldKind::kDescale ? "float32"
+               : kind == FieldKind::kFloats
+                   ? "float16, bfloat16 or float32, or for keys, values and queries float8_e4m3fn or float8_e5m2"
+                   : "int32 or int64");
 }
 
 int64_t stride_of(const DLTensor& tensor, int32_t axis) {
@@ -79,8 +86,6 @@ const DLPackExchangeAPI* exchange_of(nb::handle framework) {
              ? exchange
              : nullptr;
 }
-
-bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
 
 const Libtorch& libtorch_of(nb::handle tensor) {
   static std::optional<Libtorch> libtorch;  // The GIL guards it: a static's own lock could deadlock with the GIL.
@@ -192,7 +197,7 @@ DLTensor TensorReader::view_exported(nb::handle framework, nb::handle object, co
   } else {
     fail_invalid(name, " has a __dlpack__ that returned no DLPack capsule");
   }
-  if (is_true(exported[1])) tensor.dtype.code = kDLBfloat;
+  if (!exported[1].is_none()) tensor.dtype.code = nb::cast<uint8_t>(exported[1]);
   return tensor;
 }
 

@@ -51,6 +51,14 @@ def probability(name: str, value: object) -> float:
     return result
 
 
+def descale(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, numbers.Real):
+        return None if value is None else number(name, value)
+    if not hasattr(value, "__dlpack__"):
+        raise _wrong(name, value, "a number or a float32 tensor")
+    return value
+
+
 def flag(name: str, value: object) -> bool:
     if type(value) is bool:
         return value
@@ -119,6 +127,7 @@ def lengths(name: str, value: object) -> None:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "kDescale": descale,
     "kFlag": flag,
     "kNumber": number,
     "kOptionalNumber": lambda name, value: None if value is None else number(name, value),

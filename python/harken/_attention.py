@@ -9,6 +9,7 @@ from harken._fields import NO_WINDOW, Call
 from harken._native import CACHE, FORWARD
 
 Tensor: TypeAlias = Any  # PyTorch's, NumPy's or any DLPack producer's.
+Descale: TypeAlias = float | Tensor | None
 Window: TypeAlias = Sequence[SupportsIndex]
 Invariance: TypeAlias = Literal["batch", "token", "none"]
 
@@ -56,6 +57,9 @@ def flash_attn_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
     provider: str | None = None,
@@ -63,9 +67,10 @@ def flash_attn_func(
     """Attention over a batch of sequences of equal length.
 
     Args:
-        q: [B, Sq, Hq, D], in bfloat16, float16 or float32, with any strides.
-        k: [B, Sk, Hkv, D]. Hq is a multiple of Hkv.
-        v: [B, Sk, Hkv, Dv].
+        q: [B, Sq, Hq, D], in bfloat16, float16 or float32, with any strides. Beside k and v in float8_e4m3fn it may
+            have that type too, and out is then bfloat16 unless it is given.
+        k: [B, Sk, Hkv, D], in q's type, float8_e4m3fn or float8_e5m2. Hq is a multiple of Hkv.
+        v: [B, Sk, Hkv, Dv], in k's type.
         dropout_p: The share of the weights to drop, drawn from the generator of q's framework.
         softmax_scale: What multiplies q.k; 1 / sqrt(D) by default.
         causal: Hides the keys after a query's position. The last query is at the last key.
@@ -80,6 +85,10 @@ def flash_attn_func(
             those. The others are padding, where out is 0 and lse is -inf.
         seqused_k: Likewise for keys. Unused queries and keys may hold anything, and their gradients are 0.
         learnable_sink: [Hq]: one more logit in each softmax, with no value.
+        q_descale: For an FP8 q, whose elements stand for their values times this: a number, or a float32 tensor that
+            broadcasts to [B, Hkv]. The default is 1.
+        k_descale: Likewise for k.
+        v_descale: Likewise for v.
         return_softmax_lse: Return (out, lse). lse is [B, Hq, Sq] in float32: the log of each softmax's denominator.
         invariance: "batch" keeps a sequence's bits independent of the rest of the batch. "token" also keeps a causal
             query's independent of how its sequence is cut into calls. "none" waives both.
@@ -115,6 +124,9 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     v_block_table: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
     provider: str | None = None,
@@ -153,6 +165,9 @@ def flash_attn_qkvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
     provider: str | None = None,
@@ -177,6 +192,9 @@ def flash_attn_kvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
     provider: str | None = None,
@@ -202,6 +220,9 @@ def flash_attn_varlen_qkvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
     provider: str | None = None,
@@ -230,6 +251,9 @@ def flash_attn_varlen_kvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     return_softmax_lse: bool = False,
     invariance: Invariance = "batch",
     provider: str | None = None,
@@ -262,6 +286,9 @@ def flash_attn_with_kvcache(
     *,
     v_block_table: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     invariance: Invariance = "batch",
     provider: str | None = None,
 ) -> Any:
@@ -273,7 +300,8 @@ def flash_attn_with_kvcache(
         q: [B, Sq, Hq, D].
         k_cache: [Bc, capacity, Hkv, D], or with `block_table` [pages, page_size, Hkv, D].
         v_cache: As k_cache, with Dv columns.
-        k: [B, Snew, Hkv, D], stored from position `cache_seqlens` on.
+        k: [B, Snew, Hkv, D], stored from position `cache_seqlens` on. For an FP8 cache, a wider k is rotated, divided
+            by `k_descale` and rounded.
         v: As k, with Dv columns.
         rotary_cos: [positions, pairs]: RoPE on the first 2 * pairs columns of k and q. Key t has position
             `cache_seqlens + t`. So has query t if the call is causal or windowed, and else `cache_seqlens`.

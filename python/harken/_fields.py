@@ -7,8 +7,9 @@ from harken import _native
 Call: TypeAlias = dict[str, Any]  # A field that it lacks is at its default. Results come back by name too.
 
 KINDS = {name: kind for name, kind, *_ in _native.FIELDS}
-TENSOR_KINDS = ("kFloats", "kIntegers", "kLengths", "kBytes")
+TENSOR_KINDS = ("kFloats", "kIntegers", "kLengths", "kDescale", "kBytes")
 TENSORS = tuple(name for name, kind in KINDS.items() if kind in TENSOR_KINDS)
+DESCALES = tuple(name for name, kind in KINDS.items() if kind == "kDescale")
 INVARIANCES = ("batch", "token", "none")  # In harken_invariance's order.
 NO_WINDOW = (-1, -1)
 # Of the kinds whose default is not None.

@@ -14,10 +14,11 @@ from harken._fields import Call
 from harken._native import CUDA
 from harken._workspace import Workspace
 
-# A DLPack capsule, and whether its 16-bit integers are really bfloat16.
-Export = tuple[object, bool]
+# A DLPack capsule, and DLPack's code for the kind of its elements if it only calls them integers.
+Export = tuple[object, int | None]
 
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for CUDA's stream 0.
+_CODES_OF_ML_DTYPES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}  # NumPy's DLPack does not know them.
 # Their arrays never change, but their DLPack capsules are of the older kind, which cannot say so.
 _IMMUTABLE_PRODUCERS = {"jax", "jaxlib", "pyarrow", "tensorflow"}
 
@@ -96,14 +97,18 @@ class Framework:
         try:
             where = {"stream": stream or _LEGACY_DEFAULT_STREAM} if tensor.__dlpack_device__()[0] == CUDA else {}
             try:
-                return tensor.__dlpack__(max_version=(1, 0), **where), False
+                return tensor.__dlpack__(max_version=(1, 0), **where), None
             except TypeError:  # A producer from before DLPack 1.0.
-                return tensor.__dlpack__(**where), False
+                return tensor.__dlpack__(**where), None
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
             raise unreadable(name, error) from error
 
     def empty(self, q: Any, _shape: tuple[int, ...]) -> Any:
         raise InvalidArgument(f"out is needed: harken allocates for PyTorch and NumPy, not for {type(q).__name__}")
+
+    def empty_bfloat16(self, q: Any, shape: tuple[int, ...]) -> Any:
+        """The `out` of an FP8 q."""
+        return Framework.empty(self, q, shape)
 
     def empty_float32(self, q: Any, _shape: tuple[int, ...]) -> Any:
         raise Unsupported(f"lse can be returned for PyTorch and NumPy, not for {type(q).__name__}")
@@ -124,14 +129,17 @@ class NumPy(Framework):
             raise InvalidArgument(f"{name} has dtype {tensor.dtype.str}; expected this machine's byte order")
         if not tensor.flags.aligned:
             raise InvalidArgument(f"{name} has elements at addresses that are not multiples of their size")
-        if tensor.dtype.name == "bfloat16":  # From ml_dtypes, which NumPy's DLPack does not know.
-            return super().export(name, tensor.view("uint16"), stream)[0], True
+        if code := _CODES_OF_ML_DTYPES.get(tensor.dtype.name):
+            return super().export(name, tensor.view(f"u{tensor.itemsize}"), stream)[0], code
         if tensor.dtype.isbuiltin == 2 or tensor.dtype.kind not in "biufc":
             raise InvalidArgument(f"{name} has dtype {tensor.dtype}, which harken does not read")
         return super().export(name, tensor, stream)
 
     def empty(self, q: Any, shape: tuple[int, ...]) -> Any:
         return self._numpy.empty(shape, q.dtype)
+
+    def empty_bfloat16(self, _q: Any, shape: tuple[int, ...]) -> Any:
+        return self._numpy.empty(shape, "bfloat16")  # ml_dtypes, where q's type is from, has registered the name.
 
     def empty_float32(self, _q: Any, shape: tuple[int, ...]) -> Any:
         return self._numpy.empty(shape, "float32")

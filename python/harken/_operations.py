@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="empty-body"
 
-from harken._attention import Tensor
+from harken._attention import Descale, Tensor
 from harken._by_name import by_name
 from harken._native import MERGE, SCATTER
 
@@ -15,6 +15,8 @@ def reshape_and_cache_flash(
     value_cache: Tensor,
     slot_mapping: Tensor,
     *,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     provider: str | None = None,
 ) -> None:
     """Writes each token's key and value to its slot of a paged cache.
@@ -26,6 +28,9 @@ def reshape_and_cache_flash(
         value_cache: [pages, page_size, Hkv, Dv], written in place.
         slot_mapping: [T] or shorter, int32 or int64: page * page_size + row. A negative slot writes nothing. One past
             the pool raises on the CPU and writes nothing on a GPU.
+        k_descale: For an FP8 cache, what a wider key is divided by before it is rounded: a number, or a float32 tensor
+            that broadcasts to [Hkv]. The default is 1.
+        v_descale: Likewise for values.
         provider: A name from `providers()`, to use that provider or fail.
     """
 

@@ -45,6 +45,7 @@ struct Append {
   Rows k, v;  // A page of problem.cache.appended rows for each sequence.
   Rows q;     // The caller's queries, to be rotated into problem.q, which is workspace. No pages without RoPE.
   Rotary rotary;
+  harken_dtype dtype = HARKEN_ABSENT;  // Of k and v. If it is not the caches', those are FP8, and it is wider.
 
   bool empty() const { return k.empty() && q.empty(); }
 };
@@ -73,10 +74,12 @@ HARKEN_HOST_DEVICE Slot slot_at(const Rows& pool, const Indices& table, const Se
 // Rows of keys and values that go to numbered slots of a cache, with no attention.
 struct Scatter {
   Device device;
-  harken_dtype dtype = HARKEN_ABSENT;
-  Rows k, v;  // One page, cut to a row for each entry of `slots`.
+  harken_dtype dtype = HARKEN_ABSENT;  // Of k and v, as in Append.
+  Rows k, v;                           // One page, cut to a row for each entry of `slots`.
   Rows k_cache, v_cache;
   Indices slots;
+  harken_dtype cache_dtype = HARKEN_ABSENT;
+  Descale k_descale = {}, v_descale = {};  // Of one sequence.
 
   // kBadPage for a negative slot, and for one past the pool.
   HARKEN_HOST_DEVICE Slot slot_of(int32_t row) const {

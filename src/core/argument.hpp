@@ -10,6 +10,8 @@
 
 namespace harken {
 
+inline constexpr const char* kFloatsOrFp8 = "float16, bfloat16, float32, float8_e4m3fn or float8_e5m2";
+
 class Argument {
  public:
   // One that is not given.
@@ -35,9 +37,16 @@ class Argument {
   int element_bytes() const { return dtype_bytes(dtype()); }
   bool has_shape(std::initializer_list<int64_t> sizes) const { return std::ranges::equal(shape(), sizes); }
 
-  // One of these three comes first: the accessors trust the dtype and the rank.
+  // One of these comes first: the accessors trust the dtype and the rank.
   void require_floats(const Argument& beside) const {
     require_tensor(beside, HARKEN_FLOAT16, HARKEN_FLOAT32, "float16, bfloat16 or float32");
+  }
+  void require_floats_or_fp8(const Argument& beside) const {
+    if (!is_fp8(tensor_->dtype)) return require_tensor(beside, HARKEN_FLOAT16, HARKEN_FLOAT32, kFloatsOrFp8);
+    require_tensor(beside, HARKEN_FLOAT8_E4M3, HARKEN_FLOAT8_E5M2, kFloatsOrFp8);
+  }
+  void require_float32(const Argument& beside) const {
+    require_tensor(beside, HARKEN_FLOAT32, HARKEN_FLOAT32, "float32");
   }
   void require_integers(const Argument& beside) const {
     require_tensor(beside, HARKEN_INT32, HARKEN_INT64, "int32 or int64");

@@ -30,8 +30,8 @@ using WindowSize = std::optional<std::array<int64_t, 2>>;
 template <FieldKind kKind>
 using FieldType =
     std::tuple_element_t<static_cast<size_t>(kKind),
-                         std::tuple<Argument, Argument, Argument, Argument, bool, float, std::optional<float>, float,
-                                    int64_t, std::optional<int64_t>, WindowSize, int32_t, const char*>>;
+                         std::tuple<Argument, Argument, Argument, Argument, Argument, bool, float, std::optional<float>,
+                                    float, int64_t, std::optional<int64_t>, WindowSize, int32_t, const char*>>;
 
 template <FieldKind kKind>
 constexpr FieldType<kKind> default_value(const char* name) {

@@ -38,13 +38,15 @@ bool values_are_in_keys(const Argument& k, const Argument& v, const Argument& k_
 bool caches_may_meet(const Call& call) {
   if (call.is(op::kScatter)) {
     return pages_apart(call.key_cache, call.value_cache).value_or(0) != 0 ||
-           values_are_in_keys(call.key, call.value, call.key_cache, call.value_cache, 0);
+           (values_are_in_keys(call.key, call.value, call.key_cache, call.value_cache, 0) &&
+            are_stored_alike(call, call.key, call.key_cache));
   }
   const int64_t rotated_columns = call.rotary_cos.given() ? 2 * call.rotary_cos.size(1) : 0;
   const Argument &table = call.block_table, &v_table = call.v_block_table;
   return (table.given() && pages_apart(call.k_cache, call.v_cache).value_or(0) != 0) ||
          (v_table.given() && !(v_table.data() == table.data() && steps_alike(v_table, table))) ||
-         values_are_in_keys(call.k, call.v, call.k_cache, call.v_cache, rotated_columns);
+         (values_are_in_keys(call.k, call.v, call.k_cache, call.v_cache, rotated_columns) &&
+          are_stored_alike(call, call.k, call.k_cache));
 }
 
 bool are_the_caches(const Call& call, const Argument& first, const Argument& second) {
@@ -53,6 +55,15 @@ bool are_the_caches(const Call& call, const Argument& first, const Argument& sec
 }
 
 }  // namespace
+
+bool are_stored_alike(const Call& call, const Argument& rows, const Argument& cache) {
+  const Argument &k = call.k_descale, &v = call.v_descale;
+  if (rows.dtype() == cache.dtype() || (!k.given() && !v.given())) return true;
+  if (!k.given() || !v.given() || !std::ranges::equal(k.shape(), v.shape()) || k.device() != v.device()) return false;
+  const bool are_numbers = k.rank() == 0 && k.device().type == HARKEN_CPU;
+  return are_numbers ? *static_cast<const float*>(k.data()) == *static_cast<const float*>(v.data())
+                     : k.data() == v.data() && steps_alike(k, v);
+}
 
 std::optional<int64_t> pages_apart(const Argument& k_cache, const Argument& v_cache) {
   const int64_t bytes = bytes_between(k_cache, v_cache), page = k_cache.stride(0) * k_cache.element_bytes();

@@ -143,7 +143,8 @@ void check_sequences(const Problem& problem, const Call& call) {
   if (problem.cache.appended == 0) return;
   if (problem.cache.rows.given) require_own_rows(problem, call);
   if (const auto apart = problem.paged() ? pages_apart(call.keys(), call.values()) : std::nullopt) {
-    const bool values_are_keys = *apart == 0 && call.k.data() == call.v.data() && !call.rotary_cos.given();
+    const bool values_are_keys = *apart == 0 && call.k.data() == call.v.data() && !call.rotary_cos.given() &&
+                                 are_stored_alike(call, call.k, call.k_cache);
     if (!values_are_keys) require_own_pages(problem, call, *apart);
   }
 }

@@ -11,6 +11,8 @@ namespace harken {
 HARKEN_HOST_DEVICE constexpr int dtype_bytes(harken_dtype dtype) {
   switch (dtype) {
     case HARKEN_UINT8:
+    case HARKEN_FLOAT8_E4M3:
+    case HARKEN_FLOAT8_E5M2:
       return 1;
     case HARKEN_FLOAT16:
     case HARKEN_BFLOAT16:
@@ -24,6 +26,10 @@ HARKEN_HOST_DEVICE constexpr int dtype_bytes(harken_dtype dtype) {
       break;
   }
   return 1;
+}
+
+HARKEN_HOST_DEVICE constexpr bool is_fp8(int32_t dtype) {
+  return dtype == HARKEN_FLOAT8_E4M3 || dtype == HARKEN_FLOAT8_E5M2;
 }
 
 template <harken_dtype kType>
@@ -49,6 +55,10 @@ inline auto with_dtype(harken_dtype dtype, Body body) {
       return call(Dtype<HARKEN_BFLOAT16>{});
     case HARKEN_FLOAT32:
       return call(Dtype<HARKEN_FLOAT32>{});
+    case HARKEN_FLOAT8_E4M3:
+      return call(Dtype<HARKEN_FLOAT8_E4M3>{});
+    case HARKEN_FLOAT8_E5M2:
+      return call(Dtype<HARKEN_FLOAT8_E5M2>{});
     case HARKEN_ABSENT:
     case HARKEN_INT32:
     case HARKEN_INT64:

@@ -16,6 +16,7 @@ using Set = unsigned;
 inline constexpr Set kForward = 1, kCache = 2, kBackward = 4, kScatter = 8, kMerge = 16;
 inline constexpr Set kAppend = 32;  // A cache call that has new keys is this too.
 inline constexpr Set kBothPasses = kForward | kBackward, kAttention = kForward | kCache | kBackward;
+inline constexpr Set kFp8Operations = kForward | kCache | kScatter;
 }  // namespace op
 
 // What a field holds. Its default is absent, zero or false, and for a window no bounds.
@@ -23,6 +24,7 @@ enum class FieldKind : uint8_t {
   kFloats,    // A tensor of any float type.
   kIntegers,  // A tensor of int32 or int64.
   kLengths,   // The same, of shape [B].
+  kDescale,   // A tensor of float32, or in Python a number.
   kBytes,     // A tensor of uint8.
   kFlag,
   kNumber,
@@ -96,7 +98,10 @@ enum class FieldKind : uint8_t {
   X(softcap,         kNumber,      kAttention,        0,                          false, kSoftcap)       \
   X(alibi_slopes,    kFloats,      kAttention,        0,                          false, kAlibi)         \
   X(learnable_sink,  kFloats,      kAttention,        0,                          true,  kSink)          \
-  X(seqused_q,       kLengths,     kBothPasses,       0,                          false, kSequsedQ)
+  X(seqused_q,       kLengths,     kBothPasses,       0,                          false, kSequsedQ)      \
+  X(q_descale,       kDescale,     kForward | kCache, 0,                          false, kQDescale)      \
+  X(k_descale,       kDescale,     kFp8Operations,    0,                          false, kKDescale)      \
+  X(v_descale,       kDescale,     kFp8Operations,    0,                          false, kVDescale)
 
 // The features that no single field stands for, and the words for a provider that lacks one.
 #define HARKEN_OTHER_FEATURES(X)                                           \
@@ -105,6 +110,8 @@ enum class FieldKind : uint8_t {
   X(kFloat16,         "q has dtype float16, which it does not take")       \
   X(kBFloat16,        "q has dtype bfloat16, which it does not take")      \
   X(kFloat32,         "q has dtype float32, which it does not take")       \
+  X(kFp8Keys,         "it takes no FP8 keys and values")                   \
+  X(kFp8Queries,      "it takes no FP8 queries")                           \
   X(kTokenInvariance, "it has no invariance=\"token\"")                    \
   X(kDenseSequsedK,   "it has no seqused_k on dense calls")
 

@@ -54,7 +54,7 @@ size_t Plan::count_workspace_bytes() const {
 }
 
 size_t Plan::rotated_query_bytes() const {
-  return work_.append.q.pages * work_.problem.q.page_stride * dtype_bytes(work_.problem.dtype);
+  return work_.append.q.pages * work_.problem.q.page_stride * dtype_bytes(work_.problem.q_dtype());
 }
 
 void Plan::run(const harken_context& context, std::optional<uint64_t> capture_id) {

@@ -93,6 +93,18 @@ struct HeadValues {
   harken_dtype dtype = HARKEN_ABSENT;
 };
 
+// What an element of an FP8 tensor stands for, over its value: a number, or one for each sequence and KV head.
+struct Descale {
+  const float* data = nullptr;
+  int64_t sequence_stride = 0;
+  int64_t head_stride = 0;
+  float number = 1;  // Without data.
+
+  HARKEN_HOST_DEVICE float at(int32_t sequence, int32_t kv_head) const {
+    return data != nullptr ? data[sequence * sequence_stride + kv_head * head_stride] : number;
+  }
+};
+
 // The lengths of a call on a KV cache, whose queries are dense.
 struct Cache {
   bool given = false;
@@ -106,7 +118,7 @@ struct Cache {
 
 struct Problem {
   Device device;
-  harken_dtype dtype = HARKEN_ABSENT;
+  harken_dtype dtype = HARKEN_ABSENT;  // Of out, and of those of q, k and v that are not FP8.
   int32_t sequences = 0;
 
   Rows q, k, v, out;
@@ -133,6 +145,17 @@ struct Problem {
 
   Features features;  // Those that it needs.
   Indices seqused_q;
+
+  harken_dtype fp8 = HARKEN_ABSENT;  // The type of k and v, if they are FP8.
+  bool q_is_fp8 = false;             // Only beside k and v of its type, which is e4m3.
+  Descale q_descale, k_descale, v_descale;
+
+  HARKEN_HOST_DEVICE harken_dtype q_dtype() const { return q_is_fp8 ? fp8 : dtype; }
+  HARKEN_HOST_DEVICE harken_dtype kv_dtype() const { return fp8 != HARKEN_ABSENT ? fp8 : dtype; }
+  // The factor on the product of the stored q and k.
+  HARKEN_HOST_DEVICE float score_scale(int32_t sequence, int32_t kv_head) const {
+    return scale * (q_descale.at(sequence, kv_head) * k_descale.at(sequence, kv_head));
+  }
 
   HARKEN_HOST_DEVICE bool packed() const { return cu_seqlens_q.given; }
   // Whether sequences can differ in length, which only the device may know.

@@ -86,7 +86,7 @@ class Provider {
   }
 
   // These three come with Feature::kCache. They are called only if there is something to write, and take every float
-  // type.
+  // type. The first two also write FP8, to which they quantise wider rows.
 
   // Comes before forward. Stores the new keys, after RoPE, and values in the problem's k and v, and writes the rotated
   // queries to its q. A sequence without a first_new_position stores nothing, and its queries are copied as they are.

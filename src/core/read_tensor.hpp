@@ -20,9 +20,9 @@ inline Rows rows_of(const Argument& tensor) {
           .columns = tensor.count(row_axis + 2)};
 }
 
+// Of any float type, FP8 too.
 inline Rows read_input(const Argument& input, const Argument& first, int rank, const char* layout) {
-  input.require_floats(first);
-  input.require_same_dtype(first);
+  input.require_floats_or_fp8(first);
   if (input.rank() != rank) input.fail_shape(layout);
   const Rows rows = rows_of(input);
   if (rows.heads == 0) input.fail_shape("at least one head");
@@ -30,9 +30,9 @@ inline Rows read_input(const Argument& input, const Argument& first, int rank, c
   return rows;
 }
 
-// `like` gives the sizes that a tensor of rank 3 or 4 must have.
+// `like` gives the sizes that a tensor of rank 3 or 4 must have, and `first` its type.
 inline Rows read_like(const Argument& tensor, const Argument& first, int rank, const Rows& like) {
-  tensor.require_floats(first);
+  tensor.require_floats_or_fp8(first);
   tensor.require_same_dtype(first);
   if (rank == 3) {
     tensor.require_shape({like.rows, like.heads, like.columns});
@@ -44,10 +44,7 @@ inline Rows read_like(const Argument& tensor, const Argument& first, int rank, c
 
 // The lse that goes with `out`, which has the rank of `first`.
 inline Rows read_lse(const Argument& lse, const Argument& first, const Rows& out) {
-  if (lse.given() && lse.dtype() != HARKEN_FLOAT32) {
-    fail_invalid(lse.name(), " has dtype ", DtypeName{lse.dtype()}, "; expected float32");
-  }
-  lse.require_floats(first);
+  lse.require_float32(first);
   const bool dense = first.rank() == 4;
   if (dense) {
     lse.require_shape({out.pages, out.heads, out.rows});

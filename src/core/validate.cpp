@@ -4,6 +4,7 @@
 
 #include "core/check_values.hpp"
 #include "core/read_tensor.hpp"
+#include "core/validate_types.hpp"
 
 namespace harken {
 namespace {
@@ -56,7 +57,7 @@ void read_inputs(const Call& call, Problem& problem) {
   problem.k = read_input(k, q, key_rank, key_layout);
   problem.v = read_input(v, q, key_rank, key_layout);
   problem.device = q.device();
-  problem.dtype = q.dtype();
+  read_types(call, problem);
 
   const bool too_few = problem.k.pages < problem.q.pages && !call.cache_batch_idx.given();
   if (dense && !paged && (call.is(op::kCache) ? too_few : problem.k.pages != problem.q.pages)) {
@@ -74,13 +75,13 @@ void read_inputs(const Call& call, Problem& problem) {
   Rows like_k = problem.k;
   like_k.columns = problem.v.columns;
   if (call.v_block_table.given()) like_k.pages = problem.v.pages;
-  read_like(v, q, key_rank, like_k);
+  read_like(v, k, key_rank, like_k);
 }
 
 void read_outputs(const Call& call, Problem& problem) {
   Rows like_q = problem.q;
   like_q.columns = problem.v.columns;
-  problem.out = read_like(call.out, call.q, call.q.rank(), like_q);
+  problem.out = read_like(call.out, problem.q_is_fp8 ? call.out : call.q, call.q.rank(), like_q);
   if (call.lse.given() || call.is(op::kBackward)) problem.lse = read_lse(call.lse, call.q, like_q);
   if (call.out_remainder.given()) problem.out_remainder = read_remainder(call.out_remainder, call.out);
 }
@@ -184,8 +185,9 @@ void read_new_keys(const Call& call, Problem& problem, Append& append) {
   Rows like = read_input(call.k, call.q, 4, "[batch, seqlen_new, heads, head_size]");
   call.k.require_shape({problem.sequences, like.rows, problem.k.heads, problem.k.columns});
   append.k = like;
+  append.dtype = read_stored_type(call.k, call.k_cache);
   like.columns = problem.v.columns;
-  append.v = read_like(call.v, call.q, 4, like);
+  append.v = read_like(call.v, call.k, 4, like);
 
   Cache& cache = problem.cache;
   if (like.rows > cache.most_cached) {
@@ -274,6 +276,8 @@ void settle_features(const Call& call, Problem& problem) {
   Features& features = problem.features;
   features.set(with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(problem.dtype,
                                                                            [](auto type) { return feature_of(type); }));
+  features.set(Feature::kFp8Keys, problem.fp8 != HARKEN_ABSENT);
+  features.set(Feature::kFp8Queries, problem.q_is_fp8);
   features.set(Feature::kBackward, call.is(op::kBackward) || call.will_train);
   features.set(Feature::kCache, call.is(op::kCache));
   features.set(Feature::kTokenInvariance, problem.invariance == HARKEN_INVARIANCE_TOKEN);
@@ -298,6 +302,7 @@ void read_attention(const Call& call, Work& work) {
   require_supported_head_size(call.values(), problem.v);
   read_dropout(call, problem, work.dropout);
   if (call.is(op::kCache)) read_cache(call, problem, work.append);
+  read_descales(call, problem);
   if (call.is(op::kBackward)) read_gradients(call, problem, work.gradients);
   settle_features(call, problem);
 }

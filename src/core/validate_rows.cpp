@@ -1,6 +1,7 @@
 // The checks of the operations that only move or mix rows.
 #include "core/read_tensor.hpp"
 #include "core/validate.hpp"
+#include "core/validate_types.hpp"
 
 namespace harken {
 namespace {
@@ -20,23 +21,28 @@ Rows read_slot_rows(const Argument& tensor, const Argument& key, const Argument&
 Scatter read_scatter(const Call& call) {
   const Argument &key = call.key, &value = call.value, &slots = call.slot_mapping;
   const Argument &key_cache = call.key_cache, &value_cache = call.value_cache;
-  key.require_floats(key);
+  key.require_floats_or_fp8(key);
   slots.require_integers(key);
   if (slots.rank() != 1) slots.fail_shape("[tokens]");
 
   const Rows k = read_slot_rows(key, key, slots);
   const Rows v = read_slot_rows(value, key, slots);
+  value.require_same_dtype(key);
   value.require_shape({value.size(0), k.heads, v.columns});
   const Rows k_cache = read_input(key_cache, key, 4, "[pages, page_size, heads, head_size]");
   key_cache.require_shape({k_cache.pages, k_cache.rows, k.heads, k.columns});
   Rows like_k_cache = k_cache;
   like_k_cache.columns = v.columns;
-  const Rows v_cache = read_like(value_cache, key, 4, like_k_cache);
-  return {key.device(), key.dtype(), k, v, k_cache, v_cache, indices_of(slots)};
+  const Rows v_cache = read_like(value_cache, key_cache, 4, like_k_cache);
+  Scatter scatter{key.device(),     read_stored_type(key, key_cache), k, v, k_cache, v_cache, indices_of(slots),
+                  key_cache.dtype()};
+  read_descales(call, scatter);
+  return scatter;
 }
 
 Merge read_merge(const Call& call) {
   const Argument& out_a = call.out_a;
+  out_a.require_floats(out_a);
   const int rank = out_a.rank() == 3 ? 3 : 4;
   const Rows like =
       read_input(out_a, out_a, rank, "[batch, seqlen_q, heads, head_size] or [total_q, heads, head_size]");

@@ -7,9 +7,9 @@
 namespace harken {
 namespace {
 
-Rows read_s_dmask(const Argument& s_dmask, const Argument& q, const Problem& problem) {
-  s_dmask.require_floats(q);
-  s_dmask.require_same_dtype(q);
+Rows read_s_dmask(const Argument& s_dmask, const Argument& out, const Problem& problem) {
+  s_dmask.require_floats(out);
+  s_dmask.require_same_dtype(out);
   if (s_dmask.rank() != 4 || s_dmask.size(0) != problem.sequences || s_dmask.size(1) != problem.q.heads) {
     s_dmask.fail_shape('[', problem.sequences, ", ", problem.q.heads, ", queries, keys]");
   }
@@ -24,10 +24,7 @@ Rows read_s_dmask(const Argument& s_dmask, const Argument& q, const Problem& pro
 
 void read_sink_gradient(const Argument& dsink, const Argument& q, const Problem& problem, Gradients& gradients) {
   if (problem.sinks.data == nullptr) fail_invalid(dsink.name(), " needs learnable_sink, which is missing");
-  dsink.require_floats(q);
-  if (dsink.dtype() != HARKEN_FLOAT32) {
-    fail_invalid(dsink.name(), " has dtype ", DtypeName{dsink.dtype()}, "; expected float32");
-  }
+  dsink.require_float32(q);
   dsink.require_shape({problem.q.heads});
   gradients.dsink = static_cast<float*>(dsink.data());
   gradients.dsink_stride = dsink.stride(0);
@@ -51,7 +48,7 @@ void read_dropout(const Call& call, const Problem& problem, Dropout& dropout) {
   }
   if (!call.s_dmask.given()) return;
   if (!dropout.active()) fail_invalid(call.s_dmask.name(), " needs a dropout_p above 0");
-  dropout.s_dmask = read_s_dmask(call.s_dmask, call.q, problem);
+  dropout.s_dmask = read_s_dmask(call.s_dmask, problem.q_is_fp8 ? call.out : call.q, problem);
 }
 
 void read_gradients(const Call& call, const Problem& problem, Gradients& gradients) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "core/fp8.hpp"
 #include "core/problem.hpp"
 #include "gpu/runtime/platform.hpp"
 
@@ -39,6 +40,37 @@ struct Element<HARKEN_BFLOAT16> : Dtype<HARKEN_BFLOAT16> {
   }
 };
 
+// Two FP8 elements, each in the top byte of 16 bits, as two float16 of their values over fp8_unit.
+__device__ inline uint32_t fp8_to_halves(uint32_t tops, harken_dtype dtype) {
+  if (dtype == HARKEN_FLOAT8_E5M2) return tops;
+  const uint32_t magnitudes = tops >> 1 & 0x3f803f80;
+  return (tops & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);  // Only NaN carries.
+}
+
+template <harken_dtype kType>
+struct Fp8Element : Dtype<kType> {
+  using Bits = uint8_t;
+
+  static __device__ float decode(Bits bits) {
+    return vendor::from_half(static_cast<uint16_t>(fp8_to_halves(uint32_t{bits} << 8, kType))) * fp8_unit(kType);
+  }
+  static __device__ Bits encode(float value) { return static_cast<Bits>(float_to_fp8(__float_as_uint(value), kType)); }
+};
+
+template <>
+struct Element<HARKEN_FLOAT8_E4M3> : Fp8Element<HARKEN_FLOAT8_E4M3> {};
+
+template <>
+struct Element<HARKEN_FLOAT8_E5M2> : Fp8Element<HARKEN_FLOAT8_E5M2> {};
+
+// Either FP8 type, for a kernel that learns which at run time.
+struct Fp8 {
+  using Bits = uint8_t;
+};
+
+template <typename Type>
+inline constexpr bool kIsFp8 = sizeof(typename Type::Bits) == 1;
+
 using Float32 = Element<HARKEN_FLOAT32>;
 using Float16 = Element<HARKEN_FLOAT16>;
 using BFloat16 = Element<HARKEN_BFLOAT16>;
@@ -47,6 +79,12 @@ template <typename Body>
 void with_type(harken_dtype dtype, Body body) {
   with_dtype<HARKEN_FLOAT32, HARKEN_FLOAT16, HARKEN_BFLOAT16>(
       dtype, [&](auto type) { body(Element<decltype(type)::value>{}); });
+}
+
+// The same choice in a kernel.
+template <typename Body>
+__device__ __forceinline__ void with_type_on_device(harken_dtype dtype, Body body) {
+  dtype == HARKEN_FLOAT32 ? body(Float32{}) : dtype == HARKEN_FLOAT16 ? body(Float16{}) : body(BFloat16{});
 }
 
 // Neighbouring columns that move in one access.

@@ -122,13 +122,29 @@ def test_what_harken_lacks_is_refused_by_name(fa3, function):
     calls = {"flash_attn_qkvpacked_func": lambda x: [torch.stack([x] * 3, 2)]}
     calls["flash_attn_varlen_func"] = lambda x: [x[0], x[0], x[0], starts, starts, 4, 4]
     arguments = calls.get(function, lambda x: [x] * 3)
-    missing = {"qv": x, "attention_chunk": 2} | {f"{name}_descale": torch.ones(1, 2) for name in "qkv"}
+    missing = {"qv": x, "attention_chunk": 2}
     for name, value in missing.items():
         if f" {name}=" in SIGNATURES[function]:
             with pytest.raises(harken.Unsupported, match=f"^{name} is"):
                 getattr(fa3, function)(*arguments(x), **{name: value})
-    with pytest.raises(harken.Unsupported, match="no FP8"):
-        getattr(fa3, function)(*arguments(x.to(torch.float8_e4m3fn)))
+
+
+def test_fp8_inputs_and_their_descales(fa3, device):
+    stored = torch.randn(3, 2, 6, 2, 32).to(torch.float8_e4m3fn)
+    factors = torch.tensor([0.5, 0.3, 7])[:, None, None] * torch.tensor([[1, 2], [3, 4]])
+    want = expected(*stored.float() * factors[:, :, None, :, None], stored[0].float(), causal=True)[0]
+    options = {f"{name}_descale": x.to(device) for name, x in zip("qkv", factors, strict=True)} | {"causal": True}
+    (q, k, v), starts = stored.to(device), torch.tensor([0, 6, 12], device=device)
+    empty = {"k_cache": torch.zeros_like(k), "v_cache": torch.zeros_like(v), "cache_seqlens": 0, "k": k, "v": v}
+    for out in (
+        fa3.flash_attn_func(q, k, v, **options),
+        fa3.flash_attn_qkvpacked_func(stored.to(device).movedim(0, 2), **options),
+        fa3.flash_attn_varlen_func(q.flatten(0, 1), k, v, starts, None, 6, 6, **options),
+        fa3.flash_attn_with_kvcache(q.flatten(0, 1), **empty, cu_seqlens_q=starts, max_seqlen_q=6, **options),
+        fa3.flash_attn_with_kvcache(q, k, v, **options),
+    ):
+        assert out.dtype == torch.bfloat16
+        assert_near([out.view_as(q)], [want])
 
 
 @MODES

@@ -53,6 +53,7 @@ class Batch:
     v: torch.Tensor
     options: dict
     has_edges: bool = True  # Such as NaN left of every window, which a borrowed provider need not withstand.
+    out_dtype: torch.dtype | None = None  # For an FP8 q.
 
     def q_rows(self, sequence):
         return slice(*starts(self.q_lens)[sequence : sequence + 2].tolist())
@@ -80,7 +81,7 @@ class Result(NamedTuple):
 
 
 def same_bits(a, b):
-    integers = {2: torch.int16, 4: torch.int32}[a.element_size()]
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[a.element_size()]
     return a.dtype == b.dtype and torch.equal(a.view(integers), b.view(integers))
 
 
@@ -132,7 +133,7 @@ def _queries(batch, padding):
     q = _scattered(batch.q, slice(len(batch.q)), len(batch.q) + padding)
     return {
         "q": q,
-        "out": q.new_full((*q.shape[:2], batch.v.shape[2]), NAN),
+        "out": q.new_full((*q.shape[:2], batch.v.shape[2]), NAN, dtype=batch.out_dtype),
         "cu_seqlens_q": starts(batch.q_lens).int(),
         "max_seqlen_q": max(batch.q_lens.tolist(), default=0),
         "max_seqlen_k": max(batch.k_lens.tolist(), default=0),

@@ -28,9 +28,17 @@ def _attend(q, k, v, slopes, sinks, options):
     return weights @ v, logits.logsumexp(-1), spread, largest
 
 
+def _stood_for(batch, name):
+    x, lengths = getattr(batch, name).double(), batch.q_lens if name == "q" else batch.k_lens
+    if (descale := batch.options.get(f"{name}_descale")) is None:
+        return x
+    descale = torch.as_tensor(descale).expand(len(lengths), batch.k.shape[1]).repeat_interleave(lengths, 0)
+    return x * descale.repeat_interleave(x.shape[1] // descale.shape[1], 1)[..., None]
+
+
 def expected(batch, device="cpu"):
     """Leaves out the floor for float16's subnormal weights, which these tests' inputs do not need."""
-    q, k, v = (x.to(device).double() for x in (batch.q, batch.k, batch.v))
+    q, k, v = (_stood_for(batch, name).to(device) for name in "qkv")
     heads, kv_heads = q.shape[1], k.shape[1]
     slopes, sinks = (
         torch.as_tensor(batch.options.get(name, default)).to(device).double().expand(len(batch.q_lens), heads)

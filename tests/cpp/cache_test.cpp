@@ -64,6 +64,20 @@ TEST_F(Kvcache, AppendsAndThenAttends) {
   EXPECT_THAT(values_of(args.out), ElementsAre(11, 32));
 }
 
+// In e4m3, 0x38 is 1, 0x3e is 1.75, 0x40 is 2, 0x67 is 60, 0x7e is 448, the largest, and 0x7f is NaN.
+TEST_F(Kvcache, QuantisesWhatItAppendsToAnFp8Cache) {
+  std::array<uint8_t, 6> keys{}, values{0x38, 0x40, 0x7f, 0x40, 0x7f, 0x7f};
+  args.k_cache.data = keys.data();
+  args.v_cache.data = values.data();
+  args.k_cache.dtype = args.v_cache.dtype = HARKEN_FLOAT8_E4M3;
+  args.k_descale = memory.floats({1}, {4});
+  args.v_descale = memory.floats({2, 1}, {0.5, 0.125});
+  run();
+  EXPECT_THAT(keys, ElementsAre(0, 0, 0x3e, 0, 0x40, 0));
+  EXPECT_THAT(values, ElementsAre(0x38, 0x40, 0x67, 0x40, 0x7e, 0x7f));
+  EXPECT_THAT(values_of(args.out), ElementsAre((1 + 2 + 60) * 0.5 / 3, (2 + 448) * 0.125 / 2));
+}
+
 TEST_F(Kvcache, RowsAndLeftPads) {
   args.cache_batch_idx = memory.longs({2}, {1, 0});
   args.cache_leftpad = memory.ints({2}, {1, 1});

@@ -82,6 +82,21 @@ TEST_P(CpuKernel, EveryOption) {
   expect_right_at_any_thread_count(problem);
 }
 
+TEST_P(CpuKernel, Fp8) {
+  for (const Problem& wide :
+       {paged({{1, 35}, {2, 70}, {20, 9}}, 2, 3, 13, 40, kCausal), paged({{1, 1100}}, 1, 2, 64, 32),
+        with_every_option(packed({{1, 300}, {20, 30}}, 2, 2, 16, 16, {150, 9}))}) {
+    for (const Problem& problem : in_fp8(wide)) expect_right_at_any_thread_count(problem);
+  }
+}
+
+TEST_P(CpuKernel, Fp8Writes) {
+  expect_quantised_as_the_reference_does([&](const Problem& problem, const Append& append, const Scatter& scatter) {
+    for (const int32_t part : {1, 0}) kernel.append(problem, append, {part, 2});
+    for (const int32_t part : {1, 0}) kernel.scatter(scatter, {part, 2});
+  });
+}
+
 TEST_P(CpuKernel, GradientsOfEveryHeightAndHeadSize) {
   Lengths lengths{{0, 4}, {3, 0}, {60, 41}};
   for (int32_t rows = 1; rows <= 9; ++rows) lengths.emplace_back(rows, 5 * rows);
@@ -156,7 +171,8 @@ TEST_P(CpuKernel, RoundsToNearestEvenAndReadsEveryNumber) {
   Append append{.k = key,
                 .v = key,
                 .q = {},
-                .rotary = {.cos = {table.data, kPairs, 1, HARKEN_FLOAT32}, .sin = {}, .pairs = kPairs}};
+                .rotary = {.cos = {table.data, kPairs, 1, HARKEN_FLOAT32}, .sin = {}, .pairs = kPairs},
+                .dtype = dtype};
   append.k.row_stride = append.v.row_stride = 0;
   append.k.rows = append.v.rows = kTokens;
   append.rotary.sin = {static_cast<float*>(table.data) + 65536, kPairs, 1, HARKEN_FLOAT32};
@@ -189,7 +205,8 @@ TEST_P(CpuKernel, AppendsInParts) {
     const Append append{random_rows(2, 20, 2, 41, dtype),
                         random_rows(2, 20, 2, 9, dtype),
                         random_rows(2, 20, 4, 41, dtype),
-                        {cos, sin, 19, interleaved, true}};
+                        {cos, sin, 19, interleaved, true},
+                        dtype};
     Problem got;
     got.dtype = dtype;
     got.sequences = 2;
@@ -214,7 +231,8 @@ TEST_P(CpuKernel, ScattersInPartsAndTheLaterRowWins) {
                         random_rows(1, 5, 2, 33, dtype),
                         random_rows(3, 20, 2, 9, dtype),
                         random_rows(3, 20, 2, 33, dtype),
-                        indices({59, 7, -1, 22, 7})};
+                        indices({59, 7, -1, 22, 7}),
+                        dtype};
   for (const int32_t part : {1, 0}) kernel.scatter(scatter, {part, 2});
   const Values k = values_of(scatter.k_cache, dtype), v = values_of(scatter.v_cache, dtype);
   judge.scatter(scatter, nullptr);

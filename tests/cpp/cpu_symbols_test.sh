@@ -4,4 +4,5 @@
 set -euo pipefail
 symbols=$("$1" --demangle --extern-only --defined-only "$3")
 grep -q "harken::cpu::$2::kernel" <<<"$symbols"
-! grep -v -e "harken::cpu::$2::" -e __gxx_personality -e __clang_call_terminate -e asan <<<"$symbols"
+# The second pattern is the first one mangled: nm gives up on deeply nested lambdas.
+! grep -v -e "harken::cpu::$2::" -e "3cpu${#2}$2" -e __gxx_personality -e __clang_call_terminate -e asan <<<"$symbols"

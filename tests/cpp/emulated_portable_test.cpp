@@ -41,6 +41,20 @@ TEST_P(Portable, EveryOption) {
   check(problem);
 }
 
+TEST_P(Portable, Fp8) {
+  for (const Problem& wide :
+       {paged({{1, 35}, {12, 9}}, 2, 3, 13, 7, kCausal), paged({{1, 70}, {12, 9}}, 1, 3, 32, 16)}) {
+    for (const Problem& problem : in_fp8(wide)) check(problem);
+  }
+}
+
+TEST_P(Portable, Fp8Writes) {
+  expect_quantised_as_the_reference_does([&](const Problem& problem, const Append& append, const Scatter& scatter) {
+    portable.append(problem, append, nullptr);
+    portable.scatter(scatter, nullptr);
+  });
+}
+
 // Alone it is split, and among 32 that share its pages it is walked whole.
 TEST_P(Portable, ASplitDecodeHasTheBitsOfAWholeOne) {
   const auto keys = static_cast<int32_t>(portable::Chunks::start(1)) + 18;
@@ -99,7 +113,8 @@ TEST_P(Portable, CacheOperations) {
   const Append append{random_rows(2, 3, 2, 24, dtype),
                       random_rows(2, 3, 2, 8, dtype),
                       random_rows(2, 3, 4, 24, dtype),
-                      {cos, sin, 8, false, true}};
+                      {cos, sin, 8, false, true},
+                      dtype};
   Problem problem;
   problem.dtype = dtype;
   problem.sequences = 2;
@@ -114,7 +129,8 @@ TEST_P(Portable, CacheOperations) {
                         random_rows(1, 2, 2, 8, dtype),
                         problem.k,
                         problem.v,
-                        indices({23, -1})};
+                        indices({23, -1}),
+                        dtype};
   const auto state = [&] {
     return AttentionState{random_rows(1, 5, 2, 9, dtype), random_rows(1, 5, 2, 1, HARKEN_FLOAT32)};
   };

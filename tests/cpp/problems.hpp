@@ -8,6 +8,7 @@
 #include <list>
 #include <numeric>
 #include <random>
+#include <tuple>
 #include <vector>
 
 #include "core/dispatch.hpp"
@@ -126,6 +127,73 @@ class Problems {
     problem.alibi_slopes = {random_rows(1, problem.sequences, heads, 1, HARKEN_FLOAT16).data, heads, 1, HARKEN_FLOAT16};
     problem.sinks = {random_rows(1, 1, heads, 1, HARKEN_BFLOAT16).data, 0, 1, HARKEN_BFLOAT16};
     return problem;
+  }
+
+  // Another for each sequence and KV head.
+  Descale descales(int32_t sequences, int32_t heads, float least) {
+    const Rows table = unwritten(1, sequences, heads, 1, HARKEN_FLOAT32);
+    auto* data = static_cast<float*>(table.data);
+    std::generate_n(data, size_of(table), [&] { return least * std::uniform_real_distribution<float>(1, 3)(random_); });
+    return {data, heads, 1};
+  }
+
+  // With K and V in either type, and with q in e4m3 too.
+  std::vector<Problem> in_fp8(const Problem& wide) {
+    const auto rounded = [&](const Rows& tensor, harken_dtype type) {
+      const Rows result = like(tensor, type);
+      int64_t index = 0;
+      for (const double value : values_of(tensor, dtype)) reference::store(result.data, type, index++, value);
+      return result;
+    };
+    std::vector<Problem> problems;
+    for (const harken_dtype fp8 : {HARKEN_FLOAT8_E5M2, HARKEN_FLOAT8_E4M3}) {
+      Problem& problem = problems.emplace_back(wide);
+      problem.fp8 = fp8;
+      problem.k = rounded(wide.k, fp8);
+      problem.v = rounded(wide.v, fp8);
+      problem.k_descale = descales(wide.sequences, wide.k.heads, 0.5);
+      problem.v_descale = descales(wide.sequences, wide.k.heads, 7);
+    }
+    Problem& all = problems.emplace_back(Problem(problems.back()));
+    all.q_is_fp8 = true;
+    all.q = rounded(wide.q, all.fp8);
+    all.q_descale = descales(wide.sequences, wide.k.heads, 0.3F);
+    return problems;
+  }
+
+  // Some keys saturate, and most values become subnormal or zero.
+  template <typename Write>
+  void expect_quantised_as_the_reference_does(Write write) {
+    for (const auto& [fp8, small, large] :
+         {std::tuple{HARKEN_FLOAT8_E4M3, 2e-3F, 50.0F}, {HARKEN_FLOAT8_E5M2, 1e-5F, 2e4F}}) {
+      const Append append{random_rows(2, 3, 2, 41, dtype), random_rows(2, 3, 2, 9, dtype), {}, {}, dtype};
+      Problem problem;
+      problem.dtype = dtype;
+      problem.fp8 = fp8;
+      problem.sequences = 2;
+      problem.cache = {
+          .given = true, .lengths = indices({9, 3}), .most_cached = 9, .appended = 3, .rows = {}, .left_pads = {}};
+      problem.k = random_rows(2, 12, 2, 41, fp8);
+      problem.v = random_rows(2, 12, 2, 9, fp8);
+      problem.k_descale = descales(2, 2, small);
+      problem.v_descale = descales(2, 2, large);
+      const Scatter scatter{{},
+                            dtype,
+                            random_rows(1, 3, 2, 41, dtype),
+                            random_rows(1, 3, 2, 9, dtype),
+                            problem.k,
+                            problem.v,
+                            indices({23, -1, 0}),
+                            fp8,
+                            descales(1, 2, small),
+                            descales(1, 2, large)};
+      write(problem, append, scatter);
+      const Values k = values_of(problem.k, fp8), v = values_of(problem.v, fp8);
+      judge.append(problem, append, nullptr);
+      judge.scatter(scatter, nullptr);
+      EXPECT_EQ(k, values_of(problem.k, fp8));
+      EXPECT_EQ(v, values_of(problem.v, fp8));
+    }
   }
 
   // The output, then the lse.

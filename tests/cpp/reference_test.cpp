@@ -205,14 +205,14 @@ TEST(ShortFloat, DecodesKnownValues) {
 
 template <typename Format>
 void expect_nearest_even_everywhere() {
-  for (int bits = 0; bits + 1 < Format::kInfinity; ++bits) {
+  for (int bits = 0; bits + 1 < Format::kPastFinite; ++bits) {
     const double middle = (Format::decode(bits) + Format::decode(bits + 1)) / 2;
     ASSERT_EQ(Format::encode(-Format::decode(bits)), bits | 0x8000);
     ASSERT_EQ(Format::encode(std::nextafter(middle, 0)), bits);
     ASSERT_EQ(Format::encode(middle), bits + bits % 2);
     ASSERT_EQ(Format::encode(std::nextafter(middle, 2 * middle)), bits + 1);
   }
-  EXPECT_EQ(Format::encode(1e300), Format::kInfinity);
+  EXPECT_EQ(Format::encode(1e300), Format::kPastFinite);
 }
 
 TEST(ShortFloat, RoundsOnceToNearestEven) {

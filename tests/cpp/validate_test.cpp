@@ -38,7 +38,8 @@ TEST(Validate, AcceptsTheCallsThatOtherTestsSpoil) {
 TEST(Validate, TensorsThemselves) {
   expect_messages({
       {dense_call, SPOIL(args.v = {}), "v is missing"},
-      {dense_call, SPOIL(args.q.dtype = HARKEN_INT32), "q has dtype int32; expected float16, bfloat16 or float32"},
+      {dense_call, SPOIL(args.q.dtype = HARKEN_INT32),
+       "q has dtype int32; expected float16, bfloat16, float32, float8_e4m3fn or float8_e5m2"},
       {dense_call, SPOIL(args.k.dtype = 77), "k has dtype code 77"},
       {dense_call, SPOIL(args.q.dtype = HARKEN_BFLOAT16, args.k.dtype = HARKEN_FLOAT16),
        "k has dtype float16 but q has dtype bfloat16"},

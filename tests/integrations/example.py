@@ -1,4 +1,4 @@
-"""examples/engine.py as a module."""
+"""The scripts in examples/ as modules."""
 
 import importlib.util
 import sys
@@ -6,6 +6,12 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
 
-_spec = importlib.util.spec_from_file_location("engine", CHECKOUT / "examples" / "engine.py")
-engine = sys.modules["engine"] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(engine)
+
+def load(name):
+    spec = importlib.util.spec_from_file_location(name, CHECKOUT / "examples" / f"{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+engine = load("engine")

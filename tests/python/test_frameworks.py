@@ -97,7 +97,7 @@ def test_a_read_only_out_is_refused(x, wrap):
         (lambda x: x.astype(np.uint16), "dtype uint16"),
         (lambda x: x.astype(bool), "dtype bool"),
         (lambda x: x.astype(object), "dtype object"),
-        (lambda x: x.astype(ml_dtypes.float8_e5m2), "dtype float8_e5m2"),
+        (lambda x: x.astype(ml_dtypes.float8_e5m2fnuz), "dtype float8_e5m2fnuz"),
         (lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape), "addresses"),
         (lambda x: np.ma.masked_less(x, 0), "masked"),
         (lambda x: x[None], r"shape \[1, 2, 5, 2, 8\]"),
@@ -113,7 +113,7 @@ def test_arrays_that_would_be_misread_are_refused(x, spoil, message):
     [
         (lambda x: torch.complex(x, x).conj().imag, "lazily negated"),
         (lambda x: torch.complex(x, x), "dtype complex64"),
-        (lambda x: x.to(torch.float8_e4m3fn), "dtype float8"),
+        (lambda x: x.to(torch.float8_e4m3fnuz), "dtype float8_e4m3fnuz"),
         (lambda x: x.to_sparse(), "cannot be read in place"),
         (lambda x: x.to("meta"), "cannot be read in place"),
     ],

@@ -11,7 +11,8 @@ OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
     "deterministic=False, return_attn_probs=False"
 )
-COMMON = "learnable_sink=None, return_softmax_lse=False, invariance='batch', provider=None"
+DESCALES = "q_descale=None, k_descale=None, v_descale=None"
+COMMON = f"learnable_sink=None, {DESCALES}, return_softmax_lse=False, invariance='batch', provider=None"
 USED = "seqused_q=None, seqused_k=None"
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 SIGNATURES = {
@@ -29,10 +30,12 @@ SERVING_SIGNATURES = {
         "(q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
         "cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, "
         "window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, "
-        "return_softmax_lse=False, out=None, *, v_block_table=None, learnable_sink=None, invariance='batch', "
-        "provider=None)"
+        "return_softmax_lse=False, out=None, *, v_block_table=None, learnable_sink=None, "
+        f"{DESCALES}, invariance='batch', provider=None)"
     ),
-    "reshape_and_cache_flash": "(key, value, key_cache, value_cache, slot_mapping, *, provider=None)",
+    "reshape_and_cache_flash": (
+        "(key, value, key_cache, value_cache, slot_mapping, *, k_descale=None, v_descale=None, provider=None)"
+    ),
     "merge_attn_states": "(out_a, lse_a, out_b, lse_b, *, provider=None)",
 }
 

@@ -92,7 +92,8 @@ def test_a_peer_is_found_in_the_current_folder(harken_command):
 
 def test_a_backward_case_checks_and_times_gradients(harken_command, monkeypatch):
     case = cases.Case("small", "backward", [48] * 2, [48] * 2, 2, 2, 16, causal=True, backward=True)
-    monkeypatch.setattr(selection, "suites", lambda file=None: {} if file else {"backward": [case]})
+    real = selection.suites
+    monkeypatch.setattr(selection, "suites", lambda file=None: real(file) if file else {"backward": [case]})
     peers = [f"--peer=planted_peers:{name}" for name in ("honest", "ignores_the_mask", "loses_half_of_dk")]
     assert harken_command("bench", "--device=cpu", "--suite=backward", *peers, "--csv=out.csv").status == 1
     assert [row["status"] for row in read_rows().values()] == ["ok", "ok", "ok", "wrong", "wrong"]

@@ -92,7 +92,9 @@ def test_a_run_picks_types_and_cases(harken_command, monkeypatch):
 def test_variants_of_harken_get_other_arguments_and_the_same_answer():
     inputs = Inputs(DECODE, CPU)
     variants = implementations.load(implementations.VARIANTS, [], CPU)[0]
-    calls = {name.removeprefix("harken_"): prepare(inputs) for name, prepare in variants.items()}
+    calls = {
+        name.removeprefix("harken_"): prepare(inputs) for name, prepare in variants.items() if name != "harken_wide"
+    }
     for call in calls.values():
         Sample(inputs).check(call())
     assert calls["token"].keywords["invariance"] == "token"
@@ -100,6 +102,15 @@ def test_variants_of_harken_get_other_arguments_and_the_same_answer():
     assert calls["head_major"].args[1].transpose(1, 2).is_contiguous()
     assert calls["large_hints"].args[-2:] == (131_072, 131_072)
     assert calls["large_hints"].keywords["block_table"].shape == (3, 131_072 // 4)
+
+
+@pytest.mark.parametrize("q_dtype", ["", "fp8"])
+def test_fp8_cases_and_their_wide_variant_have_one_answer(q_dtype):
+    inputs = Inputs(replace(DECODE, kv_dtype="fp8", q_dtype=q_dtype), CPU)
+    calls = [prepare(inputs) for prepare in implementations.load(["harken", "harken_wide"], [], CPU)[0].values()]
+    for call in calls:
+        Sample(inputs).check(call())
+    assert [[x.itemsize for x in call.args[:3]] for call in calls] == [[1 if q_dtype else 2, 1, 1], [2, 2, 2]]
 
 
 def test_a_variant_is_no_peer():

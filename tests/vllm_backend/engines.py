@@ -66,15 +66,15 @@ def logprobs(result):
 
 
 @torch.no_grad()
-def assert_as_accurate(found, compute, model):
+def assert_as_accurate(found, compute, model, tolerance=1e-4):
     """`compute(model)` is transformers' result. In 16 bits vLLM may be twice as far from float32's as that is."""
     truth = compute(model)
     own_error = (compute(copy.deepcopy(model).to(DTYPE)).float() - truth).norm()
     spread = (truth - truth.mean()).norm()
-    assert (found - truth).norm() <= max(2 * own_error, 1e-4 * spread) < 0.2 * spread
+    assert (found - truth).norm() <= max(2 * own_error, tolerance * spread) < 0.2 * spread
 
 
-def assert_follows(model, results):
+def assert_follows(model, results, **options):
     """Every step of every result has the log-probabilities that the model gives after the same tokens."""
 
     def compute(model):
@@ -84,4 +84,4 @@ def assert_follows(model, results):
             steps.append(model(tokens).logits[0, len(result.prompt_token_ids) - 1 :].float().log_softmax(-1))
         return torch.cat(steps)
 
-    assert_as_accurate(torch.cat([logprobs(result) for result in results]), compute, model)
+    assert_as_accurate(torch.cat([logprobs(result) for result in results]), compute, model, **options)

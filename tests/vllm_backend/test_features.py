@@ -42,7 +42,8 @@ DECODERS = {
 @pytest.mark.parametrize(("architecture", "config"), DECODERS.values(), ids=DECODERS.keys())
 def test_decoder(architecture, config, tmp_path):
     model = save(tmp_path, architecture, **config)
-    with engine(tmp_path) as llm:
+    # vLLM makes the chunks on the host, so a graph cannot replay them.
+    with engine(tmp_path, **{"enforce_eager": True} if "attention_chunk_size" in config else {}) as llm:
         assert_follows(model, generate(llm, prompts(*LENGTHS)))
 
 

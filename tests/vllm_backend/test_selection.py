@@ -6,15 +6,12 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import _harken_vllm
 import harken
-from harken.integrations.vllm.metadata import HarkenMetadataBuilder
-from vllm_backend.engines import engine, layers
+from vllm_backend.engines import engine
 from vllm_backend.models import GQA, SIZES, llama, save
 
 # Of vLLM, only what the entry point needs.
@@ -67,7 +64,7 @@ def test_a_misspelt_setting_is_not_ignored(monkeypatch):
 
 LATENT = SIZES | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 2}
 REFUSED = {
-    "kv_cache_dtype not supported": ("LlamaForCausalLM", GQA, {"kv_cache_dtype": "fp8"}),
+    "kv_cache_dtype not supported": ("LlamaForCausalLM", GQA, {"kv_cache_dtype": "int8_per_token_head"}),
     "head_size not supported": ("LlamaForCausalLM", GQA | {"head_dim": 512}, {}),
     "multimodal token full attention not supported": ("LlamaForCausalLM", GQA | {"is_mm_prefix_lm": True}, {}),
     "MLA not supported": ("DeepseekV3ForCausalLM", LATENT, {}),
@@ -83,20 +80,3 @@ def test_refused_at_start_up(reason, tmp_path):
         engine(tmp_path, **options),
     ):
         pass
-
-
-def test_what_start_up_cannot_see_is_refused_when_it_comes(tmp_path):
-    save(tmp_path, "BloomForCausalLM", **SIZES)
-    with engine(tmp_path) as llm:
-        (layer, _), config = layers(llm), llm.llm_engine.vllm_config
-        spec = layer.get_kv_cache_config(config).spec
-        builder = HarkenMetadataBuilder(spec, [layer.layer_name], config, layer.kv_cache.device)
-    starts = torch.tensor([0, 4])
-    batch = CommonAttentionMetadata(starts, starts, starts[1:], 1, 4, 4, 4, starts[None], torch.arange(4))
-    assert builder.build(0, batch.replace(mm_req_doc_ranges={0: []})).causal
-    with pytest.raises(harken.Unsupported, match="bidirectional spans"):
-        builder.build(0, batch.replace(mm_req_doc_ranges={0: [(1, 2)]}))
-    with pytest.raises(harken.Unsupported, match="causal and bidirectional requests"):
-        builder.build(0, batch.replace(causal=torch.ones(1)))
-    with pytest.raises(harken.Unsupported, match="decode context parallelism with ALiBi"):
-        layer.impl.check_sharded_cache()

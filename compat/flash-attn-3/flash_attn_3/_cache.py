@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import harken
-from flash_attn_3._checks import FLOATS, INTEGERS, faults, require
+from flash_attn_3._checks import FLOATS, FLOATS_OR_FP8, INTEGERS, faults, require
 from flash_attn_3._layouts import laid_out_as, packed
 from harken import InvalidArgument, Unsupported
 
@@ -73,7 +73,8 @@ class CacheCall:
 
     def _in_steps(self) -> Any:
         q, q_starts = packed("q", self.q, "cu_seqlens_q", self.cu_seqlens_q, self.q)
-        caches = [require(name, x, ("pages", "S", "H", "D"), (q.dtype,), q) for name, x in self._caches()]
+        types = (q.dtype,) if self.k is not None else FLOATS_OR_FP8  # The store has no descale for each request.
+        caches = [require(name, x, ("pages", "S", "H", "D"), types, q) for name, x in self._caches()]
         batch, max_q, page_size = q_starts.shape[0] - 1, self._max_q(), caches[0].shape[1]
         table, capacity = self._table(batch), self._capacity()
         before = capacity if self.cache_seqlens is None else self.cache_seqlens
@@ -108,6 +109,7 @@ class CacheCall:
         if self.k is None or self.cache_seqlens is None:
             raise InvalidArgument(f"{'k' if self.k is None else 'cache_seqlens'} is None; new keys and RoPE need it")
         k, starts = packed("k", self.k, "cu_seqlens_k_new", self.cu_seqlens_k_new, q)
+        require("k", k, tuple(k.shape), (q.dtype,), q)
         v = require("v", self.v, (*self.k.shape[:-1], "Dv"), (q.dtype,), q).flatten(0, -3)
         if starts.shape != q_starts.shape:
             raise InvalidArgument(f"k has {starts.shape[0] - 1} requests; expected q's {before.shape[0]}")
@@ -186,6 +188,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved
     axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     a, b = x[..., : 2 * pairs].reshape(*x.shape[:-1], *shape).unbind(axis)
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    if x.dtype not in FLOATS:  # FP8 saturates.
+        turned = turned.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
     return torch.cat([turned, x[..., 2 * pairs :].float()], -1).to(x.dtype)
 
 

@@ -8,18 +8,16 @@ from torch import Tensor
 from harken import InvalidArgument, Unsupported
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
+FLOATS_OR_FP8 = *FLOATS, torch.float8_e4m3fn, torch.float8_e5m2
 INTEGERS = torch.int32, torch.int64
 
 
-def refuse_missing(dtype: object, attention_chunk: int, **tensors: Tensor | None) -> None:
+def refuse_missing(attention_chunk: int, qv: Tensor | None = None) -> None:
     """What FlashAttention-3 computes and harken does not."""
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            raise Unsupported(f"{name} is given, but harken has no such option; expected None")
+    if qv is not None:
+        raise Unsupported("qv is given, but harken has no such option; expected None")
     if attention_chunk:
         raise Unsupported(f"attention_chunk is {attention_chunk}, but harken has no such option; expected 0")
-    if dtype == torch.float8_e4m3fn:
-        raise Unsupported(f"q has dtype {dtype}, but harken has no FP8; expected bfloat16, float16 or float32")
 
 
 def require(name: str, x: Any, sizes: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], like: Tensor) -> Tensor:

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn_3._checks import FLOATS, INTEGERS, require
+from flash_attn_3._checks import FLOATS_OR_FP8, INTEGERS, require
 
 
 def packed(name: str, x: Tensor | None, starts_name: str, starts: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
     """x as [total, H, D], and the rows at which its sequences start."""
     if starts is not None:
-        x = require(name, x, ("total", "H", "D"), FLOATS, like)
+        x = require(name, x, ("total", "H", "D"), FLOATS_OR_FP8, like)
         return x, require(starts_name, starts, ("B + 1",), INTEGERS, like)
-    x = require(name, x, ("B", "S", "H", "D"), FLOATS, like)
+    x = require(name, x, ("B", "S", "H", "D"), FLOATS_OR_FP8, like)
     return x.flatten(0, 1), torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
 
 

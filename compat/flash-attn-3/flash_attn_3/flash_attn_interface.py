@@ -11,7 +11,7 @@ from torch import Tensor
 
 import harken
 from flash_attn_3._cache import CacheCall
-from flash_attn_3._checks import FLOATS, refuse_missing, require
+from flash_attn_3._checks import FLOATS, FLOATS_OR_FP8, refuse_missing, require
 from flash_attn_3._layouts import laid_out_as, packed
 from harken import InvalidArgument
 
@@ -36,8 +36,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`harken.flash_attn_func`. With `return_attn_probs` it returns (out, lse), and lse is [B, Hq, Sq]."""
-    refuse_missing(q.dtype, attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    refuse_missing(attention_chunk, qv)
+    options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
     return harken.flash_attn_func(q, k, v, deterministic=deterministic, **options)
 
 
@@ -57,8 +57,8 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on the slices of qkv, which is [B, S, 3, H, D] or [B, S, num_heads_q + 2 * Hkv, D]."""
-    refuse_missing(qkv.dtype, attention_chunk, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    refuse_missing(attention_chunk)
+    options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
     if qkv.ndim != 4:
         if qkv.ndim == 5 and num_heads_q not in (None, qkv.shape[3]):
             raise InvalidArgument(f"num_heads_q is {num_heads_q}; expected None or qkv's {qkv.shape[3]}")
@@ -99,8 +99,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`harken.flash_attn_varlen_func`, where lse is [Hq, total_q]. A side whose `cu_seqlens` is None is dense."""
-    refuse_missing(q.dtype, attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    refuse_missing(attention_chunk, qv)
+    options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
     options = {**options, "deterministic": deterministic, "seqused_q": seqused_q, "seqused_k": seqused_k}
     if cu_seqlens_q is None and cu_seqlens_k is None:
         return harken.flash_attn_func(q, k, v, **options)
@@ -108,7 +108,7 @@ def flash_attn_varlen_func(
     if cu_seqlens_q is None:
         (queries, cu_seqlens_q), max_seqlen_q = packed("q", q, "cu_seqlens_q", None, q), q.shape[1]
     if cu_seqlens_k is None:
-        v = require("v", v, (*k.shape[:-1], "Dv"), FLOATS, q).flatten(0, -3)
+        v = require("v", v, (*k.shape[:-1], "Dv"), FLOATS_OR_FP8, q).flatten(0, -3)
         (k, cu_seqlens_k), max_seqlen_k = packed("k", k, "cu_seqlens_k", None, q), k.shape[1]
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return laid_out_as(q, harken.flash_attn_varlen_func(queries, k, v, *lengths, **options))
@@ -155,11 +155,11 @@ def flash_attn_with_kvcache(
         rotary_seqlens: [B]: RoPE's position for each request's first new token, if not `cache_seqlens`.
         return_softmax_lse: Return (out, lse, out_accum, lse_accum). The last two are empty, as in an unsplit call.
     """
-    refuse_missing(q.dtype, attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    refuse_missing(attention_chunk, qv)
     tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin
     places = cache_seqlens, cache_batch_idx, cache_leftpad, page_table
     packing = cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q
-    options = _options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    options = _options(softmax_scale, causal, window_size, softcap, return_softmax_lse, q_descale, k_descale, v_descale)
     call = CacheCall(*tensors, *places, *packing, rotary_seqlens, rotary_interleaved, options)
     result = call.run()
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
@@ -216,15 +216,20 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> Tensor:
     """An empty int32 tensor for `scheduler_metadata`, since harken plans nothing ahead of a call."""
-    refuse_missing(qkv_dtype, attention_chunk)
+    refuse_missing(attention_chunk)
     return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 
-def _options(scale: float | None, causal: bool, window: Sequence[int], softcap: float, lse: bool) -> dict[str, Any]:
+def _options(
+    scale: float | None, causal: bool, window: Sequence[int], softcap: float, lse: bool, *descales: Tensor | None
+) -> dict[str, Any]:
     return {
         "softmax_scale": scale,
         "causal": causal,
         "window_size": window,
         "softcap": softcap,
         "return_softmax_lse": lse,
+        "q_descale": descales[0],
+        "k_descale": descales[1],
+        "v_descale": descales[2],
     }

@@ -28,6 +28,8 @@ class Case:
     dtype: str = "bfloat16"
     sharpness: float = 1.0  # The standard deviation of the scores.
     modifier: str = ""  # One of MODIFIERS. The name then ends in a plus sign and that word.
+    kv_dtype: str = ""  # "fp8" stores K and V in e4m3.
+    q_dtype: str = ""  # Likewise for Q.
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -49,5 +51,7 @@ class Case:
         """Q, the output, and the K and V that some query sees, once each; in a backward pass, their gradients too."""
         left, _ = self.bounds
         keys = sum(min(k_len, q_len + left) for q_len, k_len in zip(self.q_lens, self.k_lens, strict=True))
-        rows = 2 * sum(self.q_lens) * self.heads_q + 2 * keys * self.heads_kv
-        return rows * self.head_dim * ELEMENT_BYTES[self.dtype] * (2 if self.backward else 1)
+        out_bytes = ELEMENT_BYTES[self.dtype]
+        q_bytes, kv_bytes = 1 if self.q_dtype else out_bytes, 1 if self.kv_dtype else out_bytes
+        column = sum(self.q_lens) * self.heads_q * (q_bytes + out_bytes) + 2 * keys * self.heads_kv * kv_bytes
+        return column * self.head_dim * (2 if self.backward else 1)

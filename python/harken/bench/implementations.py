@@ -38,7 +38,7 @@ def _require_top_left_mask(inputs: Inputs) -> None:
 
 
 def _flash_interface(dense: Callable[..., Any], packed: Callable[..., Any] | None, inputs: Inputs) -> Call:
-    arguments: tuple[Any, ...] = (inputs.q, inputs.k, inputs.v)
+    arguments: tuple[Any, ...] = tuple(map(inputs.stored, "qkv"))
     function = dense if inputs.case.layout == "dense" else packed
     if function is None:
         raise Unsupported("it takes only dense tensors")
@@ -65,11 +65,19 @@ def _flash_module(name: str) -> Implementation:
 
 
 def _harken(inputs: Inputs, **options: Any) -> Call:
-    options |= inputs.modifiers
+    options |= inputs.modifiers | inputs.descales
+    if "q_descale" in options:
+        options["out"] = torch.empty_like(inputs.q)
     if inputs.case.layout != "paged":
         dense, packed = partial(harken.flash_attn_func, **options), partial(harken.flash_attn_varlen_func, **options)
         return _flash_interface(dense, packed, inputs)
-    arguments = (inputs.q, inputs.k_pages, inputs.v_pages, inputs.cu_seqlens_q, None, inputs.max_q, inputs.max_k)
+    arguments: tuple[Any, ...] = (
+        *map(inputs.stored, ("q", "k_pages", "v_pages")),
+        inputs.cu_seqlens_q,
+        None,
+        inputs.max_q,
+        inputs.max_k,
+    )
     options |= {"block_table": inputs.block_table, "seqused_k": inputs.seqused_k, **_mask_arguments(inputs.case)}
     return partial(harken.flash_attn_varlen_func, *arguments, **options)
 
@@ -80,6 +88,14 @@ def _harken_rearranged(rearrange: Callable[[Inputs], None], inputs: Inputs) -> C
     rearranged = copy(inputs)
     rearrange(rearranged)
     return _harken(rearranged)
+
+
+def _harken_wide(inputs: Inputs) -> Call:
+    if not inputs.descales:
+        raise Unsupported("it differs from harken only for FP8 cases")
+    wide = copy(inputs)
+    wide.descales = {}
+    return _harken(wide)
 
 
 def _cudnn(inputs: Inputs) -> Call:
@@ -151,6 +167,7 @@ LOADERS: dict[str, Callable[[], Implementation]] = {
     "harken_page_1": lambda: partial(_harken_rearranged, Inputs.use_one_token_pages),
     "harken_head_major": lambda: partial(_harken_rearranged, Inputs.use_head_major_pages),
     "harken_large_hints": lambda: partial(_harken_rearranged, Inputs.use_large_hints),
+    "harken_wide": lambda: _harken_wide,
     "cudnn": lambda: _cudnn,
     "sdpa": lambda: _sdpa,
     "sdpa_unpaged": lambda: cpu_sdpa.fastest_unpaged,

@@ -11,6 +11,8 @@ from harken.check.accuracy import Expected, worst_out_share
 
 SAMPLED_ROWS = 30  # Of each sampled sequence, beside its first and last.
 MODEL_CONTEXT = 131_072
+# Powers of two, so that any wider type holds what FP8 stands for.
+DESCALES = {"q": 2.0**-4, "k": 2.0**-5, "v": 2.0**-6}
 SOFTCAP = 5.0  # Low enough that a call which ignored it would fail the check.
 
 
@@ -19,7 +21,10 @@ class WrongOutputError(Exception):
 
 
 class Inputs:
-    """Seeded normal tensors. `q`, `k` and `v` are dense for a dense case, and otherwise packed."""
+    """Seeded normal tensors. `q`, `k` and `v` are dense for a dense case, and otherwise packed.
+
+    In an FP8 case they are wide all the same, but have only values that `stored` keeps exactly.
+    """
 
     def __init__(self, case: Case, device: torch.device) -> None:
         generator = torch.Generator(device).manual_seed(0)
@@ -59,8 +64,18 @@ class Inputs:
         if case.layout == "dense":
             batch = len(case.q_lens)
             self.q, self.k, self.v = (t.view(batch, -1, *t.shape[1:]) for t in (self.q, self.k, self.v))
+        self.descales = {f"{x}_descale": DESCALES[x] for x in "qkv" if (case.q_dtype if x == "q" else case.kv_dtype)}
+        for name in ("q", "k", "v", "k_pages", "v_pages"):
+            if f"{name[0]}_descale" in self.descales and hasattr(self, name):
+                setattr(self, name, self.stored(name).to(dtype) * DESCALES[name[0]])
         if case.backward:
             self.dout = normal(*self.q.shape[:-1])
+
+    def stored(self, name: str) -> torch.Tensor:
+        """One of the tensors, in FP8 if the case says so."""
+        tensor: torch.Tensor = getattr(self, name)
+        descale = self.descales.get(f"{name[0]}_descale")
+        return tensor if descale is None else (tensor / descale).clamp_(-448, 448).to(torch.float8_e4m3fn)
 
     def use_one_token_pages(self) -> None:
         """Every token moves to a place of its own."""

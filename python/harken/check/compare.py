@@ -41,22 +41,21 @@ def compare(problem: Problem, providers: Sequence[str], seed: int) -> Iterator[O
     for provider in providers:
         expected = formula if provider == REFERENCE else _by_reference(problem, formula)
         for layout in problem.layouts:
-            outcome = Outcome(problem.name, provider, problem.q.dtype.name, layout.name)
+            outcome = Outcome(problem.name, provider, problem.dtype, layout.name)
             try:
                 yield _measure(outcome, *_run(problem, layout, provider, seed), expected)
             except harken.Error as error:
-                if not (isinstance(error, harken.Unsupported) and _may_refuse(provider, outcome.dtype)):
+                if not (isinstance(error, harken.Unsupported) and _may_refuse(provider, problem)):
                     yield replace(outcome, failure=f"{type(error).__name__}: {error}")
 
 
-def _may_refuse(provider: str, dtype: str) -> bool:
-    return provider in BORROWED or (provider in TENSOR_CORES and dtype == "float32")
+def _may_refuse(provider: str, problem: Problem) -> bool:
+    return provider in BORROWED or (provider in TENSOR_CORES and problem.k.itemsize != 2)
 
 
 def _by_reference(problem: Problem, formula: Expected) -> Expected:
     """In float32, so that the reference's own rounding takes nothing from a 16-bit type's bound."""
-    q, k, v = (tensor.astype(np.float32) for tensor in (problem.q, problem.k, problem.v))
-    out, lse = _run(replace(problem, q=q, k=k, v=v), PACKED, REFERENCE, seed=0)
+    out, lse = _run(problem.widened(), PACKED, REFERENCE, seed=0)
     return replace(formula, out=out.astype(np.float64), lse=np.asarray(lse, np.float64))
 
 

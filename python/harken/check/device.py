@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 import harken
 
 DLPACK_DEVICE = (2, 0)  # CUDA, the first one.
-DLPACK_KINDS = {"int32": 0, "int64": 0, "float16": 2, "float32": 2, "bfloat16": 4}
+DLPACK_KINDS = {
+    "int32": 0,
+    "int64": 0,
+    "float16": 2,
+    "float32": 2,
+    "bfloat16": 4,
+    "float8_e4m3fn": 10,
+    "float8_e5m2": 12,
+}
 
 
 class _ManagedTensor(ctypes.Structure):

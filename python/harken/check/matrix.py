@@ -8,12 +8,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from harken.check.problem import DENSE, PACKED, Layout, Problem
+from harken.check.problem import DENSE, PACKED, Array, Layout, Problem
 
 DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
 RAGGED = (1, 0, 129, 64, 37)
 CHUNKS, CONTEXTS = (70, 1, 33), (333, 260, 128)
 CAUSAL = {"causal": True}
+FP8_CACHE = {**CAUSAL, "k_descale": 0.03, "v_descale": 7.0}
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Scenario:
     options: Mapping[str, Any] = field(default_factory=dict)
     per_head: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # Options drawn from these ranges.
     appended: int = 0  # Also as a cache call that brings this many keys. Needs equal q_lens.
+    fp8: Any = None  # The type of the tensors that have a descale among the options.
 
 
 SCENARIOS = {
@@ -49,6 +52,9 @@ SCENARIOS = {
     "head-192-128": Scenario((70, 3), (140, 200), (2, 2), (192, 128), page_size=128, options=CAUSAL),
     "head-40-72": Scenario(RAGGED, RAGGED, (6, 1), (40, 72), page_size=5),
     "head-7-13": Scenario(CHUNKS, CONTEXTS, head_dims=(7, 13), options=CAUSAL),
+    "fp8-e4m3": Scenario((1, 1), (1100, 17), (4, 1), (128, 128), options=FP8_CACHE, appended=1, fp8=E4M3),
+    "fp8-e5m2": Scenario(CHUNKS, CONTEXTS, options=FP8_CACHE, fp8=E5M2),
+    "fp8-queries": Scenario((130,), (200,), (2, 1), options={**FP8_CACHE, "q_descale": 0.5}, fp8=E4M3),
 }
 
 
@@ -57,7 +63,12 @@ def _build(name: str, scenario: Scenario, dtype: str, seed: int) -> Problem:
     (heads_q, heads_kv), (head_dim, value_dim) = scenario.heads, scenario.head_dims
     total_q, total_k = sum(scenario.q_lens), sum(scenario.k_lens)
     shapes = (total_q, heads_q, head_dim), (total_k, heads_kv, head_dim), (total_k, heads_kv, value_dim)
-    q, k, v = (rng.standard_normal(shape, np.float32).astype(DTYPES[dtype]) for shape in shapes)
+
+    def draw(shape: tuple[int, ...], descale: float | None) -> Array:
+        values = rng.standard_normal(shape, np.float32)
+        return values.astype(DTYPES[dtype]) if descale is None else (values / descale).astype(scenario.fp8)
+
+    q, k, v = (draw(shape, scenario.options.get(f"{x}_descale")) for x, shape in zip("qkv", shapes, strict=True))
     drawn = {option: rng.uniform(*span, heads_q).astype(np.float32) for option, span in scenario.per_head.items()}
     uniform = len(set(scenario.q_lens)) == len(set(scenario.k_lens)) == 1
     # The two 16-bit types share out the forms of table between them.
@@ -66,7 +77,7 @@ def _build(name: str, scenario: Scenario, dtype: str, seed: int) -> Problem:
     layouts = [DENSE, PACKED, paged] if uniform else [PACKED, paged]
     if scenario.appended:
         layouts.append(replace(paged, name="cached", appended=scenario.appended))
-    return Problem(name, q, k, v, scenario.q_lens, scenario.k_lens, layouts, {**scenario.options, **drawn})
+    return Problem(name, q, k, v, scenario.q_lens, scenario.k_lens, layouts, {**scenario.options, **drawn}, dtype)
 
 
 def problems(seed: int) -> list[Problem]:

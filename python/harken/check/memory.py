@@ -36,8 +36,8 @@ def _gpu_memory() -> Memory:
         import torch
 
         def place(array: Array) -> torch.Tensor:
-            exact = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-            return torch.tensor(exact, dtype=getattr(torch, array.dtype.name), device=f"{GPU_NAME}:0")
+            exact = array.astype(np.float32) if array.dtype.isbuiltin == 2 else array  # Those of ml_dtypes.
+            return torch.tensor(exact).to(getattr(torch, array.dtype.name)).to(f"{GPU_NAME}:0")
 
         if getattr(torch, GPU_NAME).is_available():
             return Memory(place, lambda tensor: tensor.float().cpu().numpy())

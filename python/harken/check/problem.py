@@ -45,17 +45,29 @@ class Problem:
     q_lens: Sequence[int]
     k_lens: Sequence[int]
     layouts: Sequence[Layout]
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # Descales among them are numbers.
+    out_dtype: str = ""  # If it is not q's.
+
+    @property
+    def dtype(self) -> str:
+        return self.out_dtype or self.q.dtype.name
+
+    def widened(self) -> "Problem":
+        """In float32, with the descales applied."""
+        options = dict(self.options)
+        q, k, v = (getattr(self, x).astype(np.float32) * options.pop(f"{x}_descale", 1.0) for x in "qkv")
+        return replace(self, q=q, k=k, v=v, options=options, out_dtype="")
 
     def by_formula(self) -> Expected:
-        sequences = _split(self.q, self.q_lens), _split(self.k, self.k_lens), _split(self.v, self.k_lens)
-        return concatenate([attend(q, k, v, **self.options) for q, k, v in zip(*sequences, strict=True)])
+        wide = self.widened()
+        sequences = _split(wide.q, self.q_lens), _split(wide.k, self.k_lens), _split(wide.v, self.k_lens)
+        return concatenate([attend(q, k, v, **wide.options) for q, k, v in zip(*sequences, strict=True)])
 
     def arguments(self, layout: Layout, seed: int) -> dict[str, Any]:
         """For `layout.function`. `out` starts as NaN."""
         if layout.appended:
             return _appending(self.arguments(replace(layout, appended=0), seed), layout.appended) | dict(self.options)
-        out = np.full((*self.q.shape[:2], self.v.shape[2]), np.nan, self.q.dtype)
+        out = np.full((*self.q.shape[:2], self.v.shape[2]), np.nan, self.dtype)
         tensors = {"q": self.q, "k": self.k, "v": self.v, "out": out}
         if layout == DENSE:
             tensors = {name: np.stack(np.split(tensor, len(self.q_lens))) for name, tensor in tensors.items()}

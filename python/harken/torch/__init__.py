@@ -6,6 +6,9 @@ The first call on PyTorch's tensors imports this by itself. Importing it activat
 from torch.nn import attention as _registry
 
 from harken.torch import _flops, _operators, _sdpa  # noqa: F401 - Importing the second registers the kernels.
+from harken.torch._quantize import quantize_fp8
+
+__all__ = ["quantize_fp8"]
 
 _flops.teach_counters()
 

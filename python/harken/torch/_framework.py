@@ -120,12 +120,15 @@ class PyTorch(Framework):
         if tensor.is_cuda and stream != self.stream(tensor):  # q is another framework's.
             return super().export(name, tensor.detach(), stream)
         try:
-            return torch._C._to_dlpack(tensor.detach()), False
+            return torch._C._to_dlpack(tensor.detach()), None
         except (BufferError, RuntimeError, ValueError) as error:
             raise unreadable(name, error) from error
 
     def empty(self, q: Any, shape: tuple[int, ...]) -> Any:
         return q.new_empty(*shape)  # PyTorch parses separate integers faster than a tuple.
+
+    def empty_bfloat16(self, q: Any, shape: tuple[int, ...]) -> Any:
+        return q.new_empty(*shape, dtype=torch.bfloat16)
 
     def empty_float32(self, q: Any, shape: tuple[int, ...]) -> Any:
         return q.new_empty(*shape, dtype=torch.float32)

@@ -12,7 +12,15 @@ from harken._fields import Call
 from harken.torch import _autograd, _passes, _schemas
 from harken.torch._framework import in_operator
 from harken.torch._saved_seeds import keep_seeds_for_backward
-from harken.torch._shapes import GRADIENTS, empty_gradients, empty_lse, empty_s_dmask, has_remainder, out_shape
+from harken.torch._shapes import (
+    GRADIENTS,
+    empty_gradients,
+    empty_lse,
+    empty_s_dmask,
+    has_remainder,
+    out_dtype,
+    out_shape,
+)
 from harken.torch._transforms import register_autograd, register_vmap
 from harken.torch._view_offsets import mend_lowering, register_functionalization
 
@@ -62,7 +70,8 @@ def _attend(call: Call) -> Call:
 def _fake_attend(call: Call) -> Call:
     if call["dropout_seed"] is not None:
         keep_seeds_for_backward()
-    out = call["q"].new_empty(out_shape(call["q"], call["k"], call["v"]))
+    q = call["q"]
+    out = q.new_empty(out_shape(q, call["k"], call["v"]), dtype=call["out"].dtype if "out" in call else out_dtype(q))
     s_dmask = {"s_dmask": empty_s_dmask(call, out)} if call["return_attn_probs"] else {}
     return _completed(call, {"out": out, "lse": empty_lse(out)} | s_dmask)
 

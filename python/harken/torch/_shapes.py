@@ -20,6 +20,10 @@ def out_shape(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[int, ...]:
     return (*q.shape[:-1], (k if v is None else v).shape[-1])
 
 
+def out_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) else q.dtype
+
+
 def is_rounded(q: Tensor) -> bool:
     """Whether `out` drops bits that the backward pass needs. Its remainder, a byte for each element, keeps them."""
     return q.dtype in (torch.bfloat16, torch.float16)

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from harken import _arguments, _native
 from harken._errors import InvalidArgument, Unsupported
-from harken._fields import TENSORS, Call, public_name
+from harken._fields import DESCALES, TENSORS, Call, public_name
 from harken.torch import _passes, _schemas
 from harken.torch._autograd import ATTENTION, MERGING
 from harken.torch._framework import IN_OPERATOR, NO_GRADIENT
 from harken.torch._overlap import overlap, refuse_negated, require_writable
-from harken.torch._shapes import out_shape
+from harken.torch._shapes import out_dtype, out_shape
 
 _INPUTS = {0: ("q", "k", "v"), 2: ("q", "k"), 3: ("q",)}  # By the call's form.
 
@@ -24,6 +24,10 @@ _INPUTS = {0: ("q", "k", "v"), 2: ("q", "k"), 3: ("q",)}  # By the call's form.
 def run(operation: int, call: Call) -> Call:
     """As _native.run."""
     call = _arguments.checked(call)
+    first = call.get("key" if operation == _native.SCATTER else "q")
+    for name in DESCALES:
+        if isinstance(call.get(name), float) and isinstance(first, Tensor):
+            call[name] = torch.full((), call[name], dtype=torch.float32, device=first.device)
     if operation == _native.FORWARD:
         return _attend(call)
     if operation == _native.CACHE:
@@ -97,7 +101,7 @@ def _attend_to_cache(call: Call) -> Call:
         like = q
         if _transforms():  # Under vmap it must be mapped over if any argument is.
             like = sum([x.new_zeros(()) for x in call.values() if isinstance(x, Tensor)], q.new_zeros(()))
-        out = like.new_empty(out_shape(q, call["k_cache"], call["v_cache"]), dtype=q.dtype)
+        out = like.new_empty(out_shape(q, call["k_cache"], call["v_cache"]), dtype=out_dtype(q))
     operator = _schemas.kvcache_read if call.get("k") is None else _schemas.kvcache_append
     return {**_write(operator, {**call, "out": out}), "out": out}
 

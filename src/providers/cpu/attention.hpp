@@ -13,6 +13,7 @@ inline constexpr int kSubtileRows = 2 * kRowStep;  // Rows whose scores stay in 
 
 static_assert(kRowStep % kBlockRows == 0 && kTileKeys % kPanel == 0 && padded_columns(1) % kPanel == 0);
 
+// `Type` is that of K and V. Unless it is FP8, q and out have it too.
 template <typename Type>
 class Attention {
  public:
@@ -59,12 +60,24 @@ class Attention {
   static Range keys_of(Range steps) { return {steps.begin * Type::kStepTerms, steps.end * Type::kStepTerms}; }
 
   Partial partial_at(float* memory) const { return {memory, unit_.rows(), problem_.v.columns}; }
-  RowView<Type> view(const Rows& tensor, const QueryRow& row) const { return row.in<Type>(tensor, unit_.sequence); }
+  template <typename Stored>
+  RowView<Stored> view(const Rows& tensor, const QueryRow& row) const {
+    return row.in<Stored>(tensor, unit_.sequence);
+  }
 
   void load_queries() {
+    if constexpr (kIsFp8<Type>) {
+      with_any_type(problem_.q_dtype(), [&]<typename Query>(Query) { load_queries_as<Query>(); });
+    } else {
+      load_queries_as<Type>();
+    }
+  }
+
+  template <typename Query>
+  void load_queries_as() {
     for (int32_t row = 0; row < unit_.rows(); ++row) {
-      if (row + kRowsAhead < unit_.rows()) view(problem_.q, rows_[row + kRowsAhead]).prefetch();
-      load_operands(view(problem_.q, rows_[row]), problem_.q.columns, queries_.row(row));
+      if (row + kRowsAhead < unit_.rows()) view<Query>(problem_.q, rows_[row + kRowsAhead]).prefetch();
+      load_operands(view<Query>(problem_.q, rows_[row]), problem_.q.columns, queries_.row(row));
     }
   }
 
@@ -105,7 +118,7 @@ class Attention {
   void score(int32_t rows, int32_t first, const float* panel, Matrix scores, Meanwhile& meanwhile) const {
     with_rows(rows, [&]<int kRows>() {
       score_block<Type, kRows>(queries_.from(first), panel, divide_up(problem_.q.columns, Type::kStepTerms),
-                               problem_.scale, scores, meanwhile);
+                               rows_[first].scale * Type::kUnit, scores, meanwhile);
     });
   }
 
@@ -278,17 +291,28 @@ class Attention {
   }
 
   bool write_rows(const Partial& total) {
+    if constexpr (kIsFp8<Type>) {
+      return with_plain_type(problem_.dtype, [&]<typename Out>(Out) { return write_rows_as<Out>(total); });
+    } else {
+      return write_rows_as<Type>(total);
+    }
+  }
+
+  template <typename Out>
+  bool write_rows_as(const Partial& total) {
     bool all_written = true;
     for (int32_t index = 0; index < unit_.rows(); ++index) {
-      if (index + kRowsAhead < unit_.rows()) view(problem_.out, rows_[index + kRowsAhead]).prefetch();
+      if (index + kRowsAhead < unit_.rows()) view<Out>(problem_.out, rows_[index + kRowsAhead]).prefetch();
       bool& written = written_[index];
-      if (!written) written = write_row(rows_[index], total.out.row(index), total.largest[index], total.sum[index]);
+      if (!written)
+        written = write_row<Out>(rows_[index], total.out.row(index), total.largest[index], total.sum[index]);
       all_written &= written;
     }
     return all_written;
   }
 
   // Whether the row's result is final.
+  template <typename Out>
   bool write_row(const QueryRow& row, const float* sums, float largest, float sum) const {
     float factor = 1;
     if (problem_.sinks.data != nullptr) {
@@ -302,16 +326,19 @@ class Attention {
     if (problem_.lse.data != nullptr) row.number_in(problem_.lse, unit_.sequence) = largest + __builtin_logf(sum);
 
     const bool blind = row.visible.empty() || sum == 0;
-    const Floats normaliser = splat(factor / sum * dropout_.gain());
+    Floats normaliser = splat(factor / sum * dropout_.gain());
+    if constexpr (kIsFp8<Type>) {
+      normaliser *= problem_.v_descale.at(unit_.sequence.index, row.head / problem_.group_size()) * Type::kUnit;
+    }
     const float unscale = smaller(1 / weight_scale_, 1.0F);
-    const OutRow<Type> out = row.out_in<Type>(problem_, unit_.sequence);
+    const OutRow<Out> out = row.out_in<Out>(problem_, unit_.sequence);
     const int32_t columns = problem_.out.columns;
     Floats nan_unless_finite{};
     for (int32_t column = 0; column < columns; column += kLanes) {
       // Adding 0 gives a zero the same sign whichever hidden keys were skipped.
       Floats mean = blind ? Floats{} : load(sums + column) * unscale * normaliser + 0.0F;
       if (weight_scale_ < 1) {
-        const Floats limit = absolute(mean) < kInfinity ? splat(Type::kLargest) : splat(kInfinity);
+        const Floats limit = absolute(mean) < kInfinity ? splat(Out::kLargest) : splat(kInfinity);
         mean = maximum(-limit, -maximum(-limit, mean * -kHeadroom));
       }
       nan_unless_finite += mean * 0.0F;

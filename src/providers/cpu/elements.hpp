@@ -4,7 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
+#include <utility>
 
+#include "core/fp8.hpp"
 #include "core/problem.hpp"
 #include "core/remainder.hpp"
 #include "providers/cpu/vectors.hpp"
@@ -19,6 +22,7 @@ using Bytes = Vector<uint8_t, kLanes>;
 struct PlainProducts {
   static constexpr int kStepTerms = 1;
   static constexpr float kWeightScale = 1;
+  static constexpr float kUnit = 1;  // Keys and values reach the products divided by this.
 
   static void add(Floats& sum, Floats a, Floats b) { add_product(sum, a, b); }
 };
@@ -64,6 +68,45 @@ struct BFloat16 : PlainProducts {
   }
 };
 
+template <harken_dtype kType>
+struct Float8 : PlainProducts {
+  using Bits = uint8_t;
+  using Packed = Bytes;
+  static constexpr float kUnit = fp8_unit(kType);
+
+  static Floats decode(Packed x) { return from_float16(from_tops(__builtin_convertvector(x, Halves) << 8)) * kUnit; }
+  static Packed encode(Floats x) { return __builtin_convertvector(float_to_fp8(Words(x), kType), Bytes); }
+  static void unpack(Words x, Floats (&numbers)[4]) {
+    const TwoHalves pairs = evens_first(TwoHalves(x), std::make_integer_sequence<int, kLanes>{});
+    from_two_float16(from_tops(pairs << 8), numbers[0], numbers[2]);
+    from_two_float16(from_tops(pairs & 0xff00), numbers[1], numbers[3]);
+  }
+  // Two vectors' worth of neighbouring elements.
+  static void unpack_row(const void* from, Floats& first, Floats& second) {
+    from_two_float16(mended(widen_bytes(from) << (8 - kSpareBits)), first, second);
+  }
+
+ private:
+  static constexpr int kSpareBits = kType == HARKEN_FLOAT8_E4M3 ? 1 : 0;  // Of float16's exponent.
+
+  template <int... kLane>
+  static TwoHalves evens_first(TwoHalves x, std::integer_sequence<int, kLane...> /*lanes*/) {
+    return __builtin_shufflevector(x, x, 2 * kLane..., 2 * kLane + 1 ...);
+  }
+
+  // The float16 of elements that lie in the top byte of 16 bits.
+  template <typename Tops>
+  static Tops from_tops(Tops tops) {
+    return mended(Tops(Vector<int16_t, sizeof(Tops) / 2>(tops) >> kSpareBits));
+  }
+
+  // A spare bit repeats the sign. It must be clear but in a NaN, the only value whose increment carries into it.
+  template <typename Shifted>
+  static Shifted mended(Shifted x) {
+    return kSpareBits == 0 ? x : x ^ ((x + 0x80) & 0x4000);
+  }
+};
+
 #if defined(HARKEN_HAS_PAIRED_PRODUCTS)
 // Operands stay in pairs, and weights are rounded to join them.
 struct PairedBFloat16 : BFloat16 {
@@ -93,6 +136,24 @@ inline auto with_type(harken_dtype dtype, Body body) {
   return with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(dtype,
                                                                      [&](auto type) { return body(type_of(type)); });
 }
+
+// For elements that are converted one row at a time, and never paired.
+template <typename Body>
+inline auto with_plain_type(harken_dtype dtype, Body body) {
+  return with_type(dtype, [&]<typename Type>(Type) {
+    return body(std::conditional_t<std::is_base_of_v<BFloat16, Type>, BFloat16, Type>{});
+  });
+}
+
+template <typename Body>
+inline auto with_any_type(harken_dtype dtype, Body body) {
+  if (dtype == HARKEN_FLOAT8_E4M3) return body(Float8<HARKEN_FLOAT8_E4M3>{});
+  if (dtype == HARKEN_FLOAT8_E5M2) return body(Float8<HARKEN_FLOAT8_E5M2>{});
+  return with_plain_type(dtype, body);
+}
+
+template <typename Type>
+inline constexpr bool kIsFp8 = sizeof(typename Type::Bits) == 1;
 
 template <typename Type>
 inline Floats load_as(const void* from) {

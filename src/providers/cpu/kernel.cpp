@@ -9,25 +9,32 @@
 namespace harken::cpu::HARKEN_ISA {
 namespace {
 
+template <typename Body>
+void with_key_type(const Problem& problem, Body body) {
+  if (problem.fp8 == HARKEN_FLOAT8_E4M3) return body(Float8<HARKEN_FLOAT8_E4M3>{});
+  if (problem.fp8 == HARKEN_FLOAT8_E5M2) return body(Float8<HARKEN_FLOAT8_E5M2>{});
+  with_type(problem.dtype, body);
+}
+
 void attend(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch) {
-  with_type(problem.dtype, [&]<typename Type>(Type) { Attention<Type>(problem, dropout, unit, scratch).attend(); });
+  with_key_type(problem, [&]<typename Type>(Type) { Attention<Type>(problem, dropout, unit, scratch).attend(); });
 }
 
 void attend_chunk(const Problem& problem, const Dropout& dropout, const Unit& unit, int32_t chunk, Scratch& scratch,
                   float* partial) {
-  with_type(problem.dtype, [&]<typename Type>(Type) {
+  with_key_type(problem, [&]<typename Type>(Type) {
     Attention<Type>(problem, dropout, unit, scratch).attend_chunk(chunk, partial);
   });
 }
 
 void combine_chunks(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch,
                     float* partials) {
-  with_type(problem.dtype,
-            [&]<typename Type>(Type) { Attention<Type>(problem, dropout, unit, scratch).combine_chunks(partials); });
+  with_key_type(
+      problem, [&]<typename Type>(Type) { Attention<Type>(problem, dropout, unit, scratch).combine_chunks(partials); });
 }
 
 void signed_weights(const Problem& problem, const Dropout& dropout, const Unit& unit) {
-  with_type(problem.dtype, [&]<typename Type>(Type) { write_signed_weights<Type>(problem, dropout, unit); });
+  with_any_type(problem.kv_dtype(), [&]<typename Type>(Type) { write_signed_weights<Type>(problem, dropout, unit); });
 }
 
 void differentiate(const Problem& problem, const Dropout& dropout, const Gradients& gradients, const GradientTask& task,
@@ -41,14 +48,6 @@ double dsink(const Problem& problem, const Gradients& gradients, const Sequence&
                    [&]<typename Type>(Type) { return sink_gradient<Type>(problem, gradients, sequence, head); });
 }
 
-void append(const Problem& problem, const Append& append, Part part) {
-  with_type(problem.dtype, [&]<typename Type>(Type) { append_part<Type>(problem, append, part); });
-}
-
-void scatter(const Scatter& scatter, Part part) {
-  with_type(scatter.dtype, [&]<typename Type>(Type) { scatter_part<Type>(scatter, part); });
-}
-
 void merge(const Merge& merge, Part part) {
   with_type(merge.dtype, [&]<typename Type>(Type) { merge_part<Type>(merge, part); });
 }
@@ -56,6 +55,6 @@ void merge(const Merge& merge, Part part) {
 }  // namespace
 
 extern const Kernel kernel = {attend, attend_chunk, combine_chunks, signed_weights, differentiate,
-                              dsink,  append,       scatter,        merge};
+                              dsink,  append_part,  scatter_part,   merge};
 
 }  // namespace harken::cpu::HARKEN_ISA

@@ -62,7 +62,8 @@ class CpuProvider final : public Provider {
                                     kSequsedK,     kDenseSequsedK,   kPaged,   kValueTable,  kCache,    kCacheBatchIdx,
                                     kCacheLeftpad, kRotary,          kCausal,  kWindow,      kSoftcap,  kAlibi,
                                     kSink,         kTokenInvariance, kDropout, kDropoutMask, kBackward, kRemainder,
-                                    kLseGradient,  kDeterministic};
+                                    kLseGradient,  kDeterministic,   kFp8Keys, kFp8Queries,  kQDescale, kKDescale,
+                                    kVDescale};
     return kFeatures;
   }
 

@@ -13,6 +13,7 @@ struct QueryRow {
   int32_t head;
   int32_t position;
   Range visible;
+  float scale;  // On the product of the stored q and k.
   float slope;
   RowMask mask;
 
@@ -49,6 +50,7 @@ inline void describe_rows(const Problem& problem, const Dropout& dropout, const 
                 head,
                 position,
                 problem.window.visible(position, sequence.k_len),
+                problem.score_scale(sequence.index, kv_head),
                 problem.alibi_slopes.data != nullptr ? head_value(problem.alibi_slopes, sequence.index, head) : 0,
                 dropout.active() ? RowMask(dropout, sequence.index, head, query) : RowMask()};
       if (++member == group) member = 0, ++query;

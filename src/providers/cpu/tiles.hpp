@@ -97,7 +97,7 @@ class TileRows {
   const std::byte* staged_[kPanel] = {};
 };
 
-// Transposes kPanel keys into panel[step][key]. 16-bit elements are moved in pairs, which halves the shuffles.
+// Transposes kPanel keys into panel[step][key]. Narrow elements are moved a word at a time, which saves shuffles.
 template <typename Type>
 [[gnu::noinline, gnu::flatten]] void pack_keys(typename TileRows<Type>::Readable keys, int32_t columns, float* panel) {
   constexpr int kSize = sizeof(typename Type::Bits);
@@ -115,7 +115,7 @@ template <typename Type>
       for (int64_t word = 0; word < 4; ++word) {
         Floats numbers[kPerWord];
         Type::unpack(Words(words[word]), numbers);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int part = 0; part < kPerWord; ++part) {
           store(panel + (column / Type::kStepTerms + word * kPerWord + part) * kPanel + half, numbers[part]);
         }
@@ -132,6 +132,10 @@ inline auto value_columns(typename TileRows<Type>::Readable values, int64_t colu
     if constexpr (Type::kStepTerms == 2) {
       const auto even = load<Words>(rows[2 * step] + offset), odd = load<Words>(rows[2 * step + 1] + offset);
       return Pair{Type::template pair_rows<0>(even, odd), Type::template pair_rows<1>(even, odd)};
+    } else if constexpr (kIsFp8<Type>) {
+      Pair pair;
+      Type::unpack_row(rows[step] + offset, pair.low, pair.high);
+      return pair;
     } else {
       const std::byte* from = rows[step] + offset;
       return Pair{load_as<Type>(from), load_as<Type>(from + sizeof(typename Type::Packed))};

@@ -7,11 +7,22 @@
 
 namespace harken::portable {
 
+// Calls `body` with the type of out, in a kernel for K and V of `Type`.
+template <typename Type, typename Body>
+__device__ __forceinline__ void with_out_type(const Problem& problem, Body body) {
+  if constexpr (gpu::kIsFp8<Type>) {
+    gpu::with_type_on_device(problem.dtype, body);
+  } else {
+    body(Type{});
+  }
+}
+
 // Where the rows of a tile of keys are.
 struct KeyOffsets {
   int64_t k[kTileKeys], v[kTileKeys];
 };
 
+// `Type` is that of K and V. Unless it is FP8, q and out have it too.
 template <typename Type, int kGroups, Job kJob>
 class Attention {
  public:
@@ -25,6 +36,7 @@ class Attention {
     int64_t q_offsets[kRows];
     Query queries[kRows];
     Item item;
+    float score_scale, value_scale;  // Only for FP8.
   };
 
   // Begins with a barrier, after which the last item's memory is free.
@@ -38,6 +50,12 @@ class Attention {
           query.token < own.q_len ? problem_.q.offset(own.q_page, own.q_begin + query.token, query.head) : kNoRow;
     }
     if (threadIdx.x == 0) header.item = item;
+    if (gpu::kIsFp8<Type> && threadIdx.x == 0) {
+      const float unit = fp8_unit(problem_.fp8);
+      header.score_scale =
+          problem_.score_scale(item.sequence.index, item.kv_head) * unit * (problem_.q_is_fp8 ? unit : 1);
+      header.value_scale = problem_.v_descale.at(item.sequence.index, item.kv_head) * unit;
+    }
     __syncthreads();
   }
 
@@ -59,7 +77,19 @@ class Attention {
   }
 
   __device__ __forceinline__ void write(int own, const Result<kGroups>& result) const {
-    if (is_live(own)) result.template write<Type>(params_, sequence(), header_.queries[tile_row(own)]);
+    if (!is_live(own)) return;
+    with_out_type<Type>(problem_, [&](auto type) {
+      result.template write<decltype(type)>(params_, sequence(), header_.queries[tile_row(own)]);
+    });
+  }
+
+  template <typename Queries>
+  __device__ __forceinline__ void stage_queries(Queries& queries, int first_column) const {
+    const auto stage = [&](auto type) {
+      Staging<decltype(type), Queries>(problem_.q, params_.q_wide, header_.q_offsets, first_column)
+          .store(queries, problem_.fp8);
+    };
+    gpu::kIsFp8<Type>&& problem_.q_is_fp8 ? stage(Type{}) : with_out_type<Type>(problem_, stage);
   }
 
   // Half the threads find a key each, and half a value. A bad page's sequence runs on, and ends as NaN.
@@ -87,7 +117,7 @@ class Attention {
     const int row = tile_row(own);
     const int32_t lanes_key = first_key + team_lane();
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) scores[i] *= problem_.scale;
+    for (int i = 0; i < kQuad; ++i) scores[i] *= gpu::kIsFp8<Type> ? header_.score_scale : problem_.scale;
     if (problem_.softcap > 0) {
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) scores[i] = problem_.softcap * tanhf(scores[i] / problem_.softcap);
@@ -122,10 +152,11 @@ class Attention {
 
   // A tile's sums start from zero, which keeps the rounding error of long rows small.
   template <int kWidth>
-  static __device__ __forceinline__ void accumulate(float (&earlier)[kWidth], float factor,
-                                                    const float (&tiles)[kWidth]) {
+  __device__ __forceinline__ void accumulate(float (&earlier)[kWidth], float factor,
+                                             const float (&tiles)[kWidth]) const {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) earlier[i] = fmaf(earlier[i], factor, tiles[i]);
+    for (int i = 0; i < kWidth; ++i)
+      earlier[i] = fmaf(earlier[i], factor, gpu::kIsFp8<Type> ? tiles[i] * header_.value_scale : tiles[i]);
   }
 
   const Params& params_;

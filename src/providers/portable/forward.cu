@@ -42,8 +42,8 @@ __global__ void HARKEN_KERNEL_BOUNDS(kThreads, (BlockOf<Type, kGroups, kJob>::kR
   auto& shared = *reinterpret_cast<typename Block::Shared*>(memory);
   const Problem& problem = params.problem;
   if (kJob == kShort && problem.packed()) {
-    gpu::zero_padding<typename Type::Bits>(problem,
-                                           Team{blockIdx.x * kTeams + threadIdx.x / kTeamThreads, gridDim.x * kTeams});
+    const Team team{blockIdx.x * kTeams + threadIdx.x / kTeamThreads, gridDim.x * kTeams};
+    with_out_type<Type>(problem, [&](auto type) { gpu::zero_padding<typename decltype(type)::Bits>(problem, team); });
   }
   for_each_item<kJob>(params, Block::kRows, [&](const Item& item) { Block(params, shared, item).run(); });
 }
@@ -88,6 +88,7 @@ bool may_be_short(const Problem& problem) {
   return problem.packed() || problem.seqused_q.given || most_unit_rows(problem) <= kMostShortRows;
 }
 
+// `Type` is that of K and V.
 template <typename Type, int kGroups>
 void launch_all(const Params& params, void* stream) {
   const Problem& problem = params.problem;
@@ -105,7 +106,9 @@ void launch_all(const Params& params, void* stream) {
     gpu::launch(attend<Type, kGroups, kShort>, smaller(most_items, blocks), kThreads, stream, params);
   }
   if (may_be_short(problem) || problem.ragged()) {
-    gpu::launch(finish<Type, kGroups>, smaller(tiles, blocks / 4), kThreads, stream, params);
+    gpu::with_type(problem.dtype, [&](auto type) {
+      gpu::launch(finish<decltype(type), kGroups>, smaller(tiles, blocks / 4), kThreads, stream, params);
+    });
   }
 }
 
@@ -126,16 +129,17 @@ void forward(const Problem& problem, const Resources& resources) {
                       .slots = static_cast<char*>(resources.workspace) + plan_bytes(problem),
                       .tall_rows = kTeams * rows_of_a_thread(groups),
                       .multiprocessors = gpu::gpus()[problem.device.index].multiprocessors,
-                      .q_wide = problem.q.is_wide(problem.dtype),
-                      .k_wide = problem.k.is_wide(problem.dtype),
-                      .v_wide = problem.v.is_wide(problem.dtype),
+                      .q_wide = problem.q.is_wide(problem.q_dtype()),
+                      .k_wide = problem.k.is_wide(problem.kv_dtype()),
+                      .v_wide = problem.v.is_wide(problem.kv_dtype()),
                       .out_wide = problem.out.is_wide(problem.dtype)};
-  gpu::with_type(problem.dtype, [&](auto type) {
+  const auto launch_for = [&](auto type) {
     using Type = decltype(type);
     (groups == 1   ? launch_all<Type, 1>
      : groups == 2 ? launch_all<Type, 2>
                    : launch_all<Type, 4>)(params, resources.stream);
-  });
+  };
+  problem.fp8 != HARKEN_ABSENT ? launch_for(gpu::Fp8{}) : gpu::with_type(problem.dtype, launch_for);
 }
 
 }  // namespace harken::portable

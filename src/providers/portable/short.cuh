@@ -1,4 +1,4 @@
-// An item of few rows, bound by memory. K and V keep their type, so that more is loaded at a time, and each slice of
+// An item of few rows, bound by memory. K and V stay narrow, so that more is loaded at a time, and each slice of
 // them travels to registers while the one before it is multiplied.
 #pragma once
 
@@ -13,9 +13,9 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
   using Base::problem_;
 
   static constexpr int kColumns = kGroups * kGroupColumns;
-  static constexpr int kSlice = smaller<int>(256 / sizeof(typename Type::Bits), kColumns);
+  static constexpr int kSlice = smaller<int>(256 / sizeof(typename Staged<Type>::Bits), kColumns);
   using Queries = Tile<gpu::Float32, Base::kRows, kSlice>;
-  using KeysOrValues = Tile<Type, kTileKeys, kSlice>;
+  using KeysOrValues = Tile<Staged<Type>, kTileKeys, kSlice>;
   using Loads = Staging<Type, KeysOrValues>;
 
   // With a team for each row, a half empty tile would leave half the block idle, and every row would convert K and V
@@ -84,10 +84,8 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
 #pragma unroll 1
       for (int column = 0; column < problem_.q.columns; column += kSlice) {
         __syncthreads();
-        if (tile == tiles.begin || problem_.q.columns > kSlice) {
-          Staging<Type, Queries>(problem_.q, params_.q_wide, shared_.header.q_offsets, column).store(shared_.q);
-        }
-        loads.store(shared_.slice);
+        if (tile == tiles.begin || problem_.q.columns > kSlice) this->stage_queries(shared_.q, column);
+        loads.store(shared_.slice, problem_.fp8);
         loads = column + kSlice < problem_.q.columns ? load_keys(own, column + kSlice) : load_values(own, 0);
         __syncthreads();
         with_live_rows([&](auto rows) {
@@ -101,7 +99,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       for (int column = 0; column < kColumns; column += kSlice) {
         if (column > 0 && column >= problem_.v.columns) break;
         __syncthreads();
-        loads.store(shared_.slice);
+        loads.store(shared_.slice, problem_.fp8);
         if (const int later = column + kSlice; later < kColumns && later < problem_.v.columns) {
           loads = load_values(own, later);
         } else if (!is_last) {
@@ -149,7 +147,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       Spread::template add_values<decltype(rows)::value>(shared_.weights, shared_.slice, 0, sums);
 #pragma unroll
       for (int own = 0; own < decltype(rows)::value; ++own) {
-        Base::accumulate(earlier[own], shared_.factors[Spread::row(own)], sums[own]);
+        this->accumulate(earlier[own], shared_.factors[Spread::row(own)], sums[own]);
       }
     });
   }

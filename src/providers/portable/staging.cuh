@@ -27,6 +27,10 @@ struct Tile {
   alignas(kWideBytes) typename Type::Bits values[kRows][kColumns + Pack::kColumns];
 };
 
+// The type in which shared memory holds a type's elements, short of float32. FP8 is held over its fp8_unit.
+template <typename Type>
+using Staged = std::conditional_t<gpu::kIsFp8<Type>, gpu::Float16, Type>;
+
 // A thread's share of a tile, in registers on its way. All its reads are under way at once.
 template <typename Type, typename Target>
 class Staging {
@@ -48,16 +52,17 @@ class Staging {
     }
   }
 
-  __device__ __forceinline__ void store(Target& tile) const {
+  __device__ __forceinline__ void store(Target& tile, harken_dtype fp8 = HARKEN_ABSENT) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (!has_row(pass)) continue;
       auto* to = reinterpret_cast<typename Target::Pack*>(&tile.values[own_row(pass)][own_column()]);
-      if constexpr (std::is_same_v<Type, typename Target::Type>) {
-        *reinterpret_cast<Words*>(to) = words_[pass];
+      const WideWords words = widened(words_[pass], fp8);
+      if constexpr (std::is_same_v<Staged<Type>, typename Target::Type>) {
+        *reinterpret_cast<WideWords*>(to) = words;
       } else {
         Pack pack;
-        __builtin_memcpy(&pack, &words_[pass], sizeof(pack));
+        __builtin_memcpy(&pack, &words, sizeof(pack));
         to[0] = {{pack.get(0), pack.get(1), pack.get(2), pack.get(3)}};
         to[1] = {{pack.get(4), pack.get(5), pack.get(6), pack.get(7)}};
       }
@@ -65,15 +70,25 @@ class Staging {
   }
 
  private:
-  using Pack = gpu::Pack<Type>;
+  using Pack = gpu::Pack<Staged<Type>>;
   static constexpr int kRowThreads = Target::kColumns / Pack::kColumns;
   static constexpr int kPassRows = kThreads / kRowThreads;
   static constexpr int kPasses = divide_up(Target::kRows, kPassRows);
 
   // A pack in whole registers.
-  struct alignas(kWideBytes) Words {
+  struct alignas(kWideBytes) WideWords {
     uint64_t low, high;
   };
+  using Words = std::conditional_t<gpu::kIsFp8<Type>, uint64_t, WideWords>;
+
+  static __device__ WideWords widened(WideWords words, harken_dtype /*fp8*/) { return words; }
+  static __device__ WideWords widened(uint64_t bytes, harken_dtype fp8) {
+    const auto pair = [=](int first) -> uint64_t {
+      const auto two = static_cast<uint32_t>(bytes >> 8 * first);
+      return gpu::fp8_to_halves((two & 0xff) << 8 | (two & 0xff00) << 16, fp8);
+    };
+    return {pair(0) | pair(2) << 32, pair(4) | pair(6) << 32};
+  }
 
   static __device__ int own_column() { return threadIdx.x % kRowThreads * Pack::kColumns; }
   static __device__ int own_row(int pass) { return threadIdx.x / kRowThreads + pass * kPassRows; }
@@ -85,9 +100,13 @@ class Staging {
     Words words{};
 #pragma unroll 1
     for (int index = 0; index < Pack::kColumns; ++index) {
-      std::conditional_t<kBits == 16, uint16_t, uint32_t> bits = 0;
+      std::conditional_t<kBits == 32, uint32_t, typename Type::Bits> bits = 0;
       if (index < count) bits = reinterpret_cast<const decltype(bits)*>(from)[index * stride];
-      words = {words.low >> kBits | words.high << (64 - kBits), words.high >> kBits | uint64_t{bits} << (64 - kBits)};
+      if constexpr (gpu::kIsFp8<Type>) {
+        words = words >> kBits | uint64_t{bits} << (64 - kBits);
+      } else {
+        words = {words.low >> kBits | words.high << (64 - kBits), words.high >> kBits | uint64_t{bits} << (64 - kBits)};
+      }
     }
     return words;
   }

@@ -109,11 +109,18 @@ class TallItem : public Attention<Type, kGroups, kTall> {
   }
 
   __device__ __forceinline__ void score(int first_column, Quads& scores) {
-    const Staging<Type, Queries> queries(problem_.q, params_.q_wide, shared_.header.q_offsets, first_column);
-    const Staging<Type, Keys> keys(problem_.k, params_.k_wide, shared_.offsets.k, first_column);
-    if (first_column > 0) __syncthreads();
-    queries.store(shared_.scoring.q);
-    keys.store(shared_.scoring.k);
+    if constexpr (gpu::kIsFp8<Type>) {  // q's type is not known here, so it cannot wait in registers.
+      const Staging<Type, Keys> keys(problem_.k, params_.k_wide, shared_.offsets.k, first_column);
+      if (first_column > 0) __syncthreads();
+      this->stage_queries(shared_.scoring.q, first_column);
+      keys.store(shared_.scoring.k, problem_.fp8);
+    } else {
+      const Staging<Type, Queries> queries(problem_.q, params_.q_wide, shared_.header.q_offsets, first_column);
+      const Staging<Type, Keys> keys(problem_.k, params_.k_wide, shared_.offsets.k, first_column);
+      if (first_column > 0) __syncthreads();
+      queries.store(shared_.scoring.q);
+      keys.store(shared_.scoring.k);
+    }
     __syncthreads();
     Teams::add_scores<kOwnRows>(shared_.scoring.q, shared_.scoring.k, problem_.q.columns - first_column, scores);
   }
@@ -125,12 +132,12 @@ class TallItem : public Attention<Type, kGroups, kTall> {
       const Staging<Type, Values> values(problem_.v, params_.v_wide, shared_.offsets.v + first_key,
                                          group * kGroupColumns);
       if (first_key > 0 || group > 0) __syncthreads();
-      values.store(shared_.averaging.v);
+      values.store(shared_.averaging.v, problem_.fp8);
       __syncthreads();
       Teams::add_values<kOwnRows>(shared_.averaging.weights, shared_.averaging.v, first_key, sums);
     }
 #pragma unroll
-    for (int own = 0; own < kOwnRows; ++own) Base::accumulate(this->results_[own].sums[group], factors[own], sums[own]);
+    for (int own = 0; own < kOwnRows; ++own) this->accumulate(this->results_[own].sums[group], factors[own], sums[own]);
   }
 
   Shared& shared_;

@@ -10,34 +10,35 @@
 
 namespace harken::reference {
 
-// A 16-bit IEEE-style format.
-template <int kFractionBits>
+// An IEEE-style format. Without infinities, only the greatest magnitude is NaN.
+template <typename Storage, int kFractionBits, bool kHasInfinity = true>
 struct ShortFloat {
-  using Bits = uint16_t;
+  using Bits = Storage;
 
-  static constexpr int kSign = 0x8000;
+  static constexpr int kSign = 1 << (8 * sizeof(Bits) - 1);
   static constexpr int kImplicitOne = 1 << kFractionBits;
-  static constexpr int kInfinity = kSign - kImplicitOne;
-  static constexpr int kLeastExponent = 2 - (1 << (14 - kFractionBits));
+  static constexpr int kPastFinite = kSign - (kHasInfinity ? kImplicitOne : 1);
+  static constexpr int kLeastExponent = 2 - kSign / kImplicitOne / 2;
+  static constexpr int kMost = sizeof(Bits) == 1 ? kPastFinite - 1 : kPastFinite;  // FP8 saturates.
 
-  static double decode(uint16_t bits) {
+  static double decode(Bits bits) {
     const int magnitude = bits & ~kSign;
     // Subnormals share the first binade's spacing.
     const int binade = std::max(magnitude / kImplicitOne - 1, 0);
     double value = std::ldexp(magnitude - binade * kImplicitOne, kLeastExponent + binade - kFractionBits);
-    if (magnitude == kInfinity) value = std::numeric_limits<double>::infinity();
-    if (magnitude > kInfinity) value = std::numeric_limits<double>::quiet_NaN();
+    if (magnitude >= kPastFinite) value = std::numeric_limits<double>::quiet_NaN();
+    if (magnitude == kPastFinite && kHasInfinity) value = std::numeric_limits<double>::infinity();
     return (bits & kSign) != 0 ? -value : value;
   }
 
   // To nearest, ties to even. Going through float32 would round twice.
-  static uint16_t encode(double value) {
-    if (std::isnan(value)) return kInfinity | kImplicitOne / 2;
+  static Bits encode(double value) {
+    if (std::isnan(value)) return kPastFinite | kImplicitOne / 2;
     const int sign = std::signbit(value) ? kSign : 0;
-    if (std::isinf(value)) return sign | kInfinity;
+    if (std::isinf(value)) return sign | kMost;
     const int exponent = value == 0 ? kLeastExponent : std::max(std::ilogb(value), kLeastExponent);
     const auto steps = static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), kFractionBits - exponent)));
-    return sign | std::min((exponent - kLeastExponent) * kImplicitOne + steps, kInfinity);
+    return sign | std::min((exponent - kLeastExponent) * kImplicitOne + steps, kMost);
   }
 };
 
@@ -48,16 +49,18 @@ struct SingleFloat {
   static float encode(double value) { return static_cast<float>(value); }
 };
 
-using Float16 = ShortFloat<10>;
-using BFloat16 = ShortFloat<7>;
+using Float16 = ShortFloat<uint16_t, 10>;
+using BFloat16 = ShortFloat<uint16_t, 7>;
 
 Float16 format_of(Dtype<HARKEN_FLOAT16>);
 BFloat16 format_of(Dtype<HARKEN_BFLOAT16>);
 SingleFloat format_of(Dtype<HARKEN_FLOAT32>);
+ShortFloat<uint8_t, 3, false> format_of(Dtype<HARKEN_FLOAT8_E4M3>);
+ShortFloat<uint8_t, 2> format_of(Dtype<HARKEN_FLOAT8_E5M2>);
 
 template <typename Body>
 auto with_format(harken_dtype dtype, Body body) {
-  return with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(
+  return with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32, HARKEN_FLOAT8_E4M3, HARKEN_FLOAT8_E5M2>(
       dtype, [&](auto type) { return body(decltype(format_of(type)){}); });
 }
 

@@ -51,7 +51,9 @@ void attend_sequence(const Problem& problem, const Dropout& dropout, const Seque
     const KeysAndValues keys(problem, dropout, sequence, kv_head);
     for_each_query(problem, sequence, kv_head, [&](Place place, int32_t i) {
       interrupt.fail_if_requested();
-      const auto scores = keys.scores(read_row(problem.q, problem.dtype, place), i, static_cast<int32_t>(place.head));
+      std::vector<double> query = read_row(problem.q, problem.q_dtype(), place);
+      for (double& element : query) element *= problem.q_descale.at(sequence.index, kv_head);
+      const auto scores = keys.scores(query, i, static_cast<int32_t>(place.head));
       const double sink = head_value(problem.sinks, sequence.index, place.head, kMinusInfinity);
       write_result(problem, place, attend(problem, keys, scores, sink));
       if (const Rows& s_dmask = dropout.s_dmask; !s_dmask.empty()) {

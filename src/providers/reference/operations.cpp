@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "providers/reference/rows.hpp"
@@ -13,36 +15,42 @@ namespace {
 // All heads of one token.
 struct Token {
   const Rows& tensor;
+  harken_dtype dtype;
   int64_t page;
   int64_t row;
 
   int64_t offset(int64_t head, int64_t column) const {
     return tensor.offset(page, row, head) + column * tensor.column_stride;
   }
+  std::byte* address(int64_t head, int64_t column) const {
+    return static_cast<std::byte*>(tensor.data) + offset(head, column) * dtype_bytes(dtype);
+  }
 };
 
-// Bit for bit, which a trip through float64 would not be for NaN.
-void copy(harken_dtype dtype, const Token& from, const Token& to) {
-  const int bytes = dtype_bytes(dtype);
-  for (int32_t head = 0; head < from.tensor.heads; ++head) {
-    for (int32_t column = 0; column < from.tensor.columns; ++column) {
-      std::memcpy(static_cast<std::byte*>(to.tensor.data) + to.offset(head, column) * bytes,
-                  static_cast<const std::byte*>(from.tensor.data) + from.offset(head, column) * bytes, bytes);
-    }
-  }
-}
-
-void rotate(harken_dtype dtype, const Rotary& rotary, int64_t position, const Token& token) {
+void rotate(const Rotary& rotary, int64_t position, std::vector<double>& row) {
   for (int32_t pair = 0; pair < rotary.pairs; ++pair) {
     const double cos = load(rotary.cos.data, rotary.cos.dtype, rotary.cos.offset(position, pair));
     const double sin = load(rotary.sin.data, rotary.sin.dtype, rotary.sin.offset(position, pair));
-    for (int32_t head = 0; head < token.tensor.heads; ++head) {
-      const int64_t first = token.offset(head, rotary.interleaved ? 2 * pair : pair);
-      const int64_t second = token.offset(head, rotary.interleaved ? 2 * pair + 1 : pair + rotary.pairs);
-      const double x = load(token.tensor.data, dtype, first);
-      const double y = load(token.tensor.data, dtype, second);
-      store(token.tensor.data, dtype, first, x * cos - y * sin);
-      store(token.tensor.data, dtype, second, y * cos + x * sin);
+    double& x = row[rotary.interleaved ? 2 * pair : pair];
+    double& y = row[rotary.interleaved ? 2 * pair + 1 : pair + rotary.pairs];
+    std::tie(x, y) = std::pair{x * cos - y * sin, y * cos + x * sin};
+  }
+}
+
+// What is neither rotated nor quantised is copied bit for bit, which a trip through float64 would not be for NaN.
+void write(const Token& from, const Token& to, const Descale& descale, int32_t sequence, const Rotary& rotary = {},
+           int64_t position = 0) {
+  for (int32_t head = 0; head < from.tensor.heads; ++head) {
+    std::vector<double> row = read_row(from.tensor, from.dtype, {from.page, from.row, head});
+    rotate(rotary, position, row);
+    for (int32_t column = 0; column < from.tensor.columns; ++column) {
+      if (from.dtype != to.dtype) {
+        store(to.address(head, column), to.dtype, 0, static_cast<float>(row[column]) / descale.at(sequence, head));
+      } else if (column < 2 * rotary.pairs) {
+        store(to.address(head, column), to.dtype, 0, row[column]);
+      } else {
+        std::memcpy(to.address(head, column), from.address(head, column), dtype_bytes(to.dtype));
+      }
     }
   }
 }
@@ -74,18 +82,17 @@ void run(const Problem& problem, const Append& append) {
     const Sequence sequence = resolve_sequence(problem, index);
     const int32_t first = first_new_position(problem, sequence);
     for (int32_t i = 0; i < append.q.rows; ++i) {
-      const Token query{problem.q, index, i};
-      copy(problem.dtype, {append.q, index, i}, query);
-      if (first != kNoPosition) rotate(problem.dtype, rotary, int64_t{first} + (rotary.queries_advance ? i : 0), query);
+      write({append.q, problem.q_dtype(), index, i}, {problem.q, problem.q_dtype(), index, i}, {}, index,
+            first != kNoPosition ? rotary : Rotary{}, int64_t{first} + (rotary.queries_advance ? i : 0));
     }
     if (first == kNoPosition) continue;
     for (int32_t t = 0; t < append.k.rows; ++t) {
       const Slot k_slot = slot_at(problem.k, problem.k_table, sequence, first + t);
       const Slot v_slot = slot_at(problem.v, problem.v_table, sequence, first + t);
-      const Token key{problem.k, k_slot.page, k_slot.row};
-      copy(problem.dtype, {append.k, index, t}, key);
-      rotate(problem.dtype, rotary, first + t, key);
-      copy(problem.dtype, {append.v, index, t}, {problem.v, v_slot.page, v_slot.row});
+      write({append.k, append.dtype, index, t}, {problem.k, problem.kv_dtype(), k_slot.page, k_slot.row},
+            problem.k_descale, index, rotary, first + t);
+      write({append.v, append.dtype, index, t}, {problem.v, problem.kv_dtype(), v_slot.page, v_slot.row},
+            problem.v_descale, index);
     }
   }
 }
@@ -94,8 +101,10 @@ void run(const Scatter& scatter) {
   for (int32_t row = 0; row < scatter.k.rows; ++row) {
     const Slot slot = scatter.slot_of(row);
     if (slot.page == kBadPage) continue;
-    copy(scatter.dtype, {scatter.k, 0, row}, {scatter.k_cache, slot.page, slot.row});
-    copy(scatter.dtype, {scatter.v, 0, row}, {scatter.v_cache, slot.page, slot.row});
+    write({scatter.k, scatter.dtype, 0, row}, {scatter.k_cache, scatter.cache_dtype, slot.page, slot.row},
+          scatter.k_descale, 0);
+    write({scatter.v, scatter.dtype, 0, row}, {scatter.v_cache, scatter.cache_dtype, slot.page, slot.row},
+          scatter.v_descale, 0);
   }
 }
 

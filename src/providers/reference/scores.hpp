@@ -42,8 +42,8 @@ class KeysAndValues {
         dropout_(dropout),
         sequence_(sequence),
         first_key_(sequence.q_len > 0 ? first_visible(0) : sequence.k_len),
-        keys_(gather(problem.k, problem.k_table, head)),
-        values_(gather(problem.v, problem.v_table, head)) {}
+        keys_(gather(problem.k, problem.k_table, problem.k_descale, head)),
+        values_(gather(problem.v, problem.v_table, problem.v_descale, head)) {}
 
   std::span<const double> key(int64_t j) const { return row_of(keys_, j, problem_.k.columns); }
   std::span<const double> value(int64_t j) const { return row_of(values_, j, problem_.v.columns); }
@@ -76,7 +76,7 @@ class KeysAndValues {
   }
 
   // Keys left of the first query's window are not read, as their table entries may hold anything.
-  std::vector<double> gather(const Rows& tensor, const Indices& table, int32_t head) const {
+  std::vector<double> gather(const Rows& tensor, const Indices& table, const Descale& descale, int32_t head) const {
     std::vector<double> rows;
     rows.reserve((sequence_.k_len - first_key_) * tensor.columns);
     for (int64_t j = first_key_; j < sequence_.k_len; ++j) {
@@ -85,8 +85,9 @@ class KeysAndValues {
         place.page = resolve_page(table, tensor, sequence_.index, static_cast<int32_t>(j / tensor.rows));
         place.row = j % tensor.rows;
       }
-      append_row(tensor, problem_.dtype, place, rows);
+      append_row(tensor, problem_.kv_dtype(), place, rows);
     }
+    for (double& element : rows) element *= descale.at(sequence_.index, head);
     return rows;
   }
 

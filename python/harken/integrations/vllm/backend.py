@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
 from _harken_vllm import NAME
-from harken.integrations.vllm.layer import HarkenImpl
+from harken.integrations.vllm.layer import CACHE_TYPES, HarkenImpl
 from harken.integrations.vllm.metadata import HarkenMetadataBuilder
 
 MAX_HEAD_SIZE = 256
@@ -15,7 +15,7 @@ PAGE_MULTIPLE = 16  # Any size is right, but vLLM derives a hybrid model's from 
 
 class HarkenBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "float16"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(CACHE_TYPES)
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -45,6 +45,10 @@ class HarkenBackend(AttentionBackend):
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in tuple(AttentionType)
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sink(cls) -> bool:

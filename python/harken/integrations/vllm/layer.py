@@ -18,6 +18,13 @@ from harken.integrations.vllm.metadata import HarkenMetadata
 
 Tensor = torch.Tensor
 
+# What the bytes of a cache are, where vLLM allocates it as uint8.
+CACHE_TYPES = {
+    **dict.fromkeys(["auto", "bfloat16", "float16"]),
+    **dict.fromkeys(["fp8", "fp8_e4m3"], torch.float8_e4m3fn),
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
 
 class HarkenImpl(AttentionImpl[HarkenMetadata]):
     can_return_lse_for_decode = True
@@ -41,6 +48,8 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
         config = get_current_vllm_config()
         if given := [name for name, value in unknown.items() if value is not None]:
             raise Unsupported(f"harken cannot serve this model: its attention takes {', '.join(given)}")
+        if kv_cache_dtype not in CACHE_TYPES:  # Some models take a back end without validating it.
+            raise Unsupported(f"harken cannot serve this model: its KV cache is {kv_cache_dtype}")
         if config.model_config.is_diffusion:
             raise Unsupported("harken cannot serve a diffusion model, which mixes causal and bidirectional requests")
 
@@ -54,6 +63,7 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
         self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, sliding_window - 1)
 
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        self._fp8 = CACHE_TYPES[kv_cache_dtype]
         self._invariance: Literal["batch", "token"] = "token" if envs.VLLM_BATCH_INVARIANT else "batch"
         all_to_all = config.parallel_config.dcp_comm_backend == "a2a"
         self._combine_ranks = dcp_a2a_lse_reduce if all_to_all else cp_lse_ag_out_rs
@@ -62,7 +72,7 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         if self._has_cache and self.kv_sharing_target_layer_name is None:
-            reshape_and_cache_flash(key, value, *self._pages(kv_cache), slots)
+            reshape_and_cache_flash(key, value, *self._pages(kv_cache), slots, **self._descales(layer))
 
     def forward(
         self,
@@ -87,18 +97,17 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
         if not self._has_cache:
             self._attend(query, key, value, batch, None, out=output, learnable_sink=self.sinks)
         elif batch.local_context_lens is None:
-            keys, values = self._pages(kv_cache)
-            self._attend(
-                query, keys, values, batch, batch.seq_lens, causal=batch.causal, out=output, learnable_sink=self.sinks
-            )
+            options = {"causal": batch.causal, "out": output, "learnable_sink": self.sinks, **self._descales(layer)}
+            self._attend(query, *self._pages(kv_cache), batch, batch.seq_lens, **options)
         else:
-            self._attend_across_ranks(query, key, value, kv_cache, batch, output)
+            self._attend_across_ranks(layer, query, key, value, kv_cache, batch, output)
         return output
 
-    def check_sharded_cache(self) -> None:
+    def check_sharded_cache(self, layer: Any) -> None:
         """Refuses what would go wrong when a rank holds only every so many of a request's keys."""
         needs = {
             "a sliding window": self.sliding_window != (-1, -1),
+            "chunked local attention": hasattr(layer, "attention_chunk_size"),
             "ALiBi": self.alibi_slopes is not None,
             "cross attention": self.attn_type == AttentionType.ENCODER_DECODER,
             "a layer that shares another's KV cache": self.kv_sharing_target_layer_name is not None,
@@ -108,14 +117,26 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
             raise Unsupported(f"harken cannot combine decode context parallelism with {' or '.join(found)}")
 
     def _attend_across_ranks(
-        self, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, batch: HarkenMetadata, output: Tensor
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        batch: HarkenMetadata,
+        output: Tensor,
     ) -> None:
         """Each rank attends with every rank's heads over its share of the earlier keys, and with its own heads over the
         step's new keys. The sink counts once, with the new keys."""
         group = get_dcp_group()
         all_heads = group.all_gather(query.contiguous(), dim=1)
         share, share_lse = self._attend(
-            all_heads, *self._pages(kv_cache), batch, batch.local_context_lens, return_softmax_lse=True
+            all_heads,
+            *self._pages(kv_cache),
+            batch,
+            batch.local_context_lens,
+            return_softmax_lse=True,
+            **self._descales(layer),
         )
         earlier, earlier_lse = self._combine_ranks(share, share_lse.T, group, return_lse=True)
         _, new_lse = self._attend(
@@ -147,10 +168,14 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
             **options,
         )
 
+    def _descales(self, layer: Any) -> dict[str, Any]:
+        """One number each, or one for each KV head."""
+        return {} if self._fp8 is None else {"k_descale": layer._k_scale, "v_descale": layer._v_scale}
+
     def _pages(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """K and V in a cache of [pages, Hkv, page_size, D + Dv]. The views are kept, as they take microseconds."""
         views = self._kv_view_cache
         if views is None or views[0] is not kv_cache:
-            rows = kv_cache.transpose(1, 2)
+            rows = (kv_cache if self._fp8 is None else kv_cache.view(self._fp8)).transpose(1, 2)
             views = self._kv_view_cache = kv_cache, rows[..., : self.head_size], rows[..., self.head_size :]
         return views[1], views[2]

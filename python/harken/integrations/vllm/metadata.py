@@ -42,7 +42,7 @@ class HarkenMetadataBuilder(AttentionMetadataBuilder[HarkenMetadata]):
         self.supports_draft_decode_metadata_update = self._ranks == 1
         if self._ranks > 1:
             for layer in layers.values():
-                layer.impl.check_sharded_cache()
+                layer.impl.check_sharded_cache(layer)
             # A graph reads the lengths at the address that it was captured with.
             requests = vllm_config.scheduler_config.max_num_seqs
             self._context_lens = torch.zeros(requests, dtype=torch.int32, device=device)

@@ -20,6 +20,7 @@ inline constexpr int kBlockRows = 8;
 using Floats = Vector<float, kLanes>;
 using Words = Vector<uint32_t, kLanes>;
 using Halves = Vector<uint16_t, kLanes>;
+using TwoHalves = Vector<uint16_t, 2 * kLanes>;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline void add_product(Floats& sum, Floats a, Floats b) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
@@ -27,6 +28,15 @@ inline Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Words widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 inline Floats from_float16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
 inline Halves to_float16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline TwoHalves widen_bytes(const void* from) {
+  return TwoHalves(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(from))));
+}
+
+inline void from_two_float16(TwoHalves x, Floats& first, Floats& second) {
+  first = _mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(x)));
+  second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(x), 1));
+}
 
 inline void from_float16_pairs(Words pairs, Floats& low, Floats& high) {
   low = from_float16(__builtin_convertvector(pairs, Halves));

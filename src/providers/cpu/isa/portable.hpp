@@ -10,6 +10,7 @@ namespace harken::cpu::HARKEN_ISA {
 using Floats = Vector<float, kLanes>;
 using Words = Vector<uint32_t, kLanes>;
 using Halves = Vector<uint16_t, kLanes>;
+using TwoHalves = Vector<uint16_t, 2 * kLanes>;
 
 // With one rounding, where the hardware can.
 inline Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -39,6 +40,21 @@ inline Floats from_float16_words(Words x) {
 }
 
 inline Floats from_float16(Halves x) { return from_float16_words(widen(x)); }
+
+// By their signs.
+inline TwoHalves widen_bytes(const void* from) {
+  Vector<int8_t, 2 * kLanes> bytes;
+  std::memcpy(&bytes, from, sizeof(bytes));
+  return __builtin_convertvector(bytes, TwoHalves);
+}
+
+// The first half of the lanes, and the second.
+inline void from_two_float16(TwoHalves x, Floats& first, Floats& second) {
+  Halves parts[2];
+  std::memcpy(parts, &x, sizeof(x));
+  first = from_float16(parts[0]);
+  second = from_float16(parts[1]);
+}
 
 // Each word holds two numbers.
 inline void from_float16_pairs(Words pairs, Floats& low, Floats& high) {
