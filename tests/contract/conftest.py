@@ -25,7 +25,6 @@ DUTIES = {
     **dict.fromkeys(["hopper", "ampere", "aten", "linked"], (_native.GPU_NAME, HALVES)),
     "portable": ("cpu" if EMULATED else _native.GPU_NAME, FLOATS),
 }
-FP8_PROVIDERS = ("reference", "cpu", "portable")
 # A borrowed provider owes the results of what it accepts, and may refuse only these.
 RESULTS = ("test_smoke.py", "test_shapes.py", "test_scores.py", "test_storage.py", "test_borrowed.py")
 BOTH_LACK = "learnable_sink|head size|softmax_scale|at least one key|65535|strides"
@@ -58,8 +57,6 @@ def pytest_generate_tests(metafunc):
         test = metafunc.definition
         owed_by_all = test.path.name in RESULTS and not test.get_closest_marker("edge")
         targets = [target for target in TARGETS if owed_by_all or not target.borrowed]
-        if test.path.name.startswith("test_fp8"):
-            targets = [target for target in targets if target.provider in FP8_PROVIDERS]
         metafunc.parametrize("target", targets, ids=str, indirect=True)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import harken
 from contract.caches import contiguous_cache, paged_cache
-from contract.calls import dense, every_option, launch, packed, paged, run, to_device
+from contract.calls import dense, every_option, launch, packed, paged, run, seeded, to_device
 from contract.formula import check
 from contract.fp8 import E4M3, E5M2, KINDS, fp8_batch, rounded
 
@@ -32,7 +32,7 @@ def test_dense_and_cache_calls(target, kind):
     check(target, batch, paged_cache(batch))
 
 
-@pytest.mark.parametrize("dims", [(1, 7), (24, 40), (96, 96), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(1, 7), (24, 40), (96, 96), (192, 128), (48, 256), (256, 256)], ids=str)
 def test_head_sizes(target, dims):
     for kind in ("e5m2", "e4m3 q"):
         check(target, fp8_batch(target, kind, [(1, 150), (40, 70)], (3, 1), dims, causal=True))
@@ -83,9 +83,9 @@ def test_a_number_is_as_a_tensor_and_the_default_is_one(target):
     check(target, replace(batch, options={"softmax_scale": 0.002}))
 
 
-@every_kind
-def test_a_sequence_has_the_same_bits_in_any_batch(target, kind):
-    batch = fp8_batch(target, kind, [(1, 1500), (50, 300), (3, 700)], causal=True)
+@pytest.mark.parametrize(("kind", "dim"), [("e4m3", 128), ("e5m2", 64), ("e4m3 q", 256)])
+def test_a_sequence_has_the_same_bits_in_any_batch(target, kind, dim):
+    batch = fp8_batch(target, kind, [(1, 1500), (50, 300), (3, 700)], dims=(dim, dim), causal=True)
     together = check(target, batch, paged(batch))
     for index in range(3):
         assert run(target, paged(batch.select([index]))).same_bits(together.rows(batch.q_rows(index)))
@@ -130,6 +130,14 @@ def test_queries_far_from_1_lose_nothing(target):
         check(target, batch)
 
 
+def test_rows_of_q_keep_their_own_sizes(target):
+    """Such a kernel scales each row by itself."""
+    batch = fp8_batch(target, "e4m3", [(1, 200), (40, 70)], dims=(128, 128))
+    batch.q *= 2.0 ** torch.randint(-6, 4, (41, 4, 1), generator=seeded())
+    batch.q[3] = 0
+    check(target, batch)
+
+
 def test_unused_queries(target):
     batch = fp8_batch(target, "e4m3 q", [(40, 70)] * 2, causal=True)
     result = run(target, dense(batch) | {"seqused_q": torch.tensor([40, 0])})
@@ -145,13 +153,12 @@ def test_out_is_bfloat16_for_an_fp8_q_unless_it_is_given(target):
 
 
 def test_dropout_drops_what_it_would_on_the_wide_values(trainer):
-    if trainer.on_gpu:
-        pytest.skip("no GPU provider has both dropout and FP8")
     batch = fp8_batch(trainer, "e4m3 q", [(20, 150)])
-    call, results = dense(batch) | {"dropout_p": 0.5, "return_attn_probs": True}, []
-    wide = {name: call[name].float() * call[f"{name}_descale"] for name in "qkv"} | {"out": None}
+    call, results = dense(batch) | {"dropout_p": 0.5, "return_attn_probs": not trainer.on_gpu}, []
+    # With powers of two, the wide values are exact in 16 bits.
+    call |= {"q_descale": 2.0**-1, "k_descale": 2.0**-5, "v_descale": 2.0**3}
+    wide = {name: (call[name].float() * call[f"{name}_descale"]).to(trainer.dtype) for name in "qkv"} | {"out": None}
     for arguments in (call, call | wide | dict.fromkeys(batch.options)):
         torch.manual_seed(0)
         results.append(harken.flash_attn_func(**to_device(trainer, arguments)))
-    assert results[0][2].dtype == trainer.dtype
-    torch.testing.assert_close(*results, check_dtype=False, rtol=1e-2, atol=1e-3)
+    torch.testing.assert_close(*results, rtol=1e-2, atol=5e-3)

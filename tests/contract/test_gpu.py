@@ -14,6 +14,7 @@ from contract.caches import CACHES, appending, contiguous_cache, paged_cache, ro
 from contract.calls import MIXED, NAN, dense, fetch, function_for, launch, packed, paged, random_batch, run, to_device
 from contract.faults import CACHE_FAULTS, FAULTS
 from contract.formula import assert_right, check
+from contract.fp8 import fp8_batch
 
 NATIVE = ("hopper", "ampere", "portable")
 BUSY_CYCLES = 400_000_000  # About 0.2 s.
@@ -166,6 +167,20 @@ def test_a_graph_replays_after_lengths_and_tables_change(gpu, page_size):
         refill(call, values)
         graph.replay()
         assert_right(gpu, batch, fetch(out, lse))
+
+
+@pytest.mark.parametrize("lengths", [BUSY_BATCH, SPLIT_BATCH], ids=["prefill", "decode"])
+def test_a_graph_follows_fp8_descales(gpu, lengths):
+    batch = fp8_batch(gpu, "e4m3", lengths, dims=(128, 128), varied=True, causal=True)
+    call = to_device(gpu, paged(batch))
+    launch(call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out, lse = launch(call)
+    batch.options |= {name: batch.options[name].flip(0) for name in ("k_descale", "v_descale")}
+    refill(call, batch.options)
+    graph.replay()
+    assert_right(gpu, batch, fetch(out, lse))
 
 
 @pytest.mark.parametrize("rotary", [False, True], ids=["plain", "rotary"])

@@ -50,6 +50,15 @@ TEST(Instances, RareCallsTakeTheGeneralOne) {
   }
 }
 
+TEST(Instances, Fp8CallsTakeTheirOwn) {
+  Problem problem = aligned_problem();
+  problem.fp8 = HARKEN_FLOAT8_E4M3;
+  EXPECT_EQ(instance_for(problem, Schedule::kDecode), "fp8_decode");
+  EXPECT_EQ(instance_for(problem, Schedule::kVarlen), "fp8_any_batch");
+  problem.k.columns = 72;  // Aligned in 16 bits, but not in 8.
+  EXPECT_EQ(instance_for(problem, Schedule::kDecode), "fp8_general");
+}
+
 TEST(Instances, NoneIsHiddenByAnEarlierOne) {
   for (size_t index = 0; index < kInstances.size(); ++index) {
     EXPECT_EQ(choose_instance(kInstances, kInstances[index].policies), index) << kInstances[index].name;

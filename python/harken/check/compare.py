@@ -50,7 +50,7 @@ def compare(problem: Problem, providers: Sequence[str], seed: int) -> Iterator[O
 
 
 def _may_refuse(provider: str, problem: Problem) -> bool:
-    return provider in BORROWED or (provider in TENSOR_CORES and problem.k.itemsize != 2)
+    return provider in BORROWED or (provider in TENSOR_CORES and problem.dtype == "float32")
 
 
 def _by_reference(problem: Problem, formula: Expected) -> Expected:

@@ -1,4 +1,4 @@
-// Finding rows of 16-bit elements, and copying them one by one into shared memory.
+// Finding rows, and copying them one by one into shared memory. Elements have 16 bits, unless rows are `bytewise`.
 #pragma once
 
 #include "gpu/tensor_core/ptx.cuh"
@@ -6,7 +6,9 @@
 
 namespace harken::tensor_core {
 
-HARKEN_DEVICE uint64_t row_address(const Rows& rows, uint32_t page, uint32_t row, uint32_t head) {
+HARKEN_DEVICE uint64_t row_address(const Rows& rows, uint32_t page, uint32_t row, uint32_t head,
+                                   bool bytewise = false) {
+  if (bytewise) return reinterpret_cast<uint64_t>(rows.data) + rows.offset(page, row, head);
   return reinterpret_cast<uint64_t>(static_cast<const uint16_t*>(rows.data) + rows.offset(page, row, head));
 }
 
@@ -23,6 +25,19 @@ HARKEN_DEVICE void copy_elements(uint32_t to, const uint16_t* from, int64_t stri
     const uint32_t low = i < count ? __ldg(from) : 0;
     const uint32_t high = i + 1 < count ? __ldg(from + stride) : 0;
     store_shared(to + 2 * i, low | high << 16);
+  }
+}
+
+// Fills 16 bytes with a bytewise row's elements from column `first` on, and zeros. A null row has none.
+HARKEN_DEVICE void copy_bytes(uint32_t to, const void* row, const Rows& rows, int first) {
+  const int end = row == nullptr ? 0 : rows.columns;
+  uint32_t word = 0;
+#pragma unroll 1
+  for (int i = 0; i < kWideBytes; ++i) {
+    const uint32_t element =
+        first + i < end ? __ldg(static_cast<const uint8_t*>(row) + (first + i) * rows.column_stride) : 0;
+    word = word >> 8 | element << 24;
+    if (i % 4 == 3) store_shared(to + i - 3, word);
   }
 }
 

@@ -8,8 +8,8 @@ namespace {
 EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
   if (problem.ragged()) return {};
   const Sequence sequence = dense_sequence(problem, 0);
-  const uint32_t most_keys =
-      with_element(problem.dtype, [](auto type) { return Limits<decltype(type)>::kMostChunkKeys; });
+  const uint32_t most_keys = with_element(is_fp8(problem.fp8) ? HARKEN_FLOAT16 : problem.dtype,
+                                          [](auto type) { return Limits<decltype(type)>::kMostChunkKeys; });
   const Chunks chunks = chunks_of(problem, sequence, problem.group_size(), tiling.keys, most_keys);
   if (chunks.covering(tiles_in_use(sequence, problem.window, tiling.keys)).size() > 1) return {};
   const uint32_t units = static_cast<uint32_t>(problem.sequences) * problem.k.heads;
@@ -19,6 +19,14 @@ EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
           .heads = Divider(problem.k.heads),
           .row_tiles = Divider(row_tiles),
           .tail_units = Divider(count_tail_units(sequence, problem.window, units, row_tiles, tiling.blocks))};
+}
+
+// Says whether it could.
+bool pair_up(Rows& fp8) {
+  if (!fp8.is_wide(HARKEN_FLOAT8_E4M3)) return false;
+  for (int64_t* stride : {&fp8.page_stride, &fp8.row_stride, &fp8.head_stride}) *stride /= 2;
+  fp8.columns /= 2;
+  return true;
 }
 
 }  // namespace
@@ -34,7 +42,10 @@ Launch::Launch(const Problem& problem, const Dropout& dropout, const Tiling& til
       out_aligned(is_aligned(problem.out)),
       dropout(dropout),
       dropout_gain(dropout.gain()),
-      loss_per_key(gpu::gpus()[problem.device.index].capability == 90 ? kLossPerKey : 0) {}
+      loss_per_key(gpu::gpus()[problem.device.index].capability == 90 ? kLossPerKey : 0) {
+  if (!is_fp8(problem.fp8)) return;
+  bytewise = {problem.q_is_fp8 && !pair_up(this->problem.q), !pair_up(this->problem.k), !pair_up(this->problem.v)};
+}
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {
   if (problem.capacity() < least_keys_to_cut(kLeastChunkKeys, true) || plan_even_batch(problem, tiling).items > 0)

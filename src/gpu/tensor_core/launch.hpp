@@ -23,6 +23,9 @@ inline constexpr int kSlabRowBytes = 128;
 static_assert(kSlabRowBytes == kSlabColumns * sizeof(uint16_t) && kSlabRowBytes == 8 * kWideBytes);
 static_assert(kSubtileRows == kWarpgroupThreads / 32 * 16 && kSubtileRows % kPartialRows == 0);
 
+// An FP8 row takes half as many until it is widened.
+HARKEN_HOST_DEVICE constexpr int fp8_slabs(int columns) { return divide_up(columns, 2 * kSlabColumns); }
+
 // How a kernel cuts up its work.
 struct Tiling {
   int rows;
@@ -34,7 +37,7 @@ struct Tiling {
 struct Launch {
   Launch(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources);
 
-  Problem problem;
+  Problem problem;  // FP8 tensors appear as 16-bit ones of half as many columns, unless they are `bytewise`.
   Scoring scoring;
   Divider group;
   Divider page_size;
@@ -45,26 +48,32 @@ struct Launch {
   Dropout dropout;
   float dropout_gain;
   float loss_per_key;  // kLossPerKey, on the chips where it has been measured.
+  struct {
+    bool q, k, v;
+  } bytewise = {};  // FP8 that is not aligned.
 };
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling);
 
 inline bool is_aligned(const Rows& rows) { return rows.is_wide(HARKEN_FLOAT16); }
 
+inline Storage storage_of(const Problem& problem) { return is_fp8(problem.fp8) ? Storage::kFp8 : Storage::k16Bits; }
+
 // Paged and aligned, with a contiguous int32 table and a pool of under 2^32 pieces of 16 bytes.
 bool is_compact(const Rows& rows, const Indices& table);
 
 // The least that a kernel must do for the call. A provider may find that TMA or a narrower schedule serves it too.
 inline Policies policies_needed(const Problem& problem, const Dropout& dropout) {
-  const bool aligned =
-      is_aligned(problem.q) && is_aligned(problem.k) && is_aligned(problem.v) && is_aligned(problem.out);
+  const bool aligned = problem.q.is_wide(problem.q_dtype()) && problem.k.is_wide(problem.kv_dtype()) &&
+                       problem.v.is_wide(problem.kv_dtype()) && is_aligned(problem.out);
   const bool rare_scores = make_scoring(problem).outer != 1 || dropout.active();
   return {.schedule = Schedule::kAnyBatch,
           .keys = aligned ? KeySource::kAlignedRows : KeySource::kAnyStrides,
           .mask = problem.window.left == Window::kUnbounded ? Mask::kCausal : Mask::kWindow,
           .scores = rare_scores                ? ScoreOps::kAll
                     : modifies_scores(problem) ? ScoreOps::kSoftcapAndAlibi
-                                               : ScoreOps::kScale};
+                                               : ScoreOps::kScale,
+          .storage = storage_of(problem)};
 }
 
 // Calls `body` with `index`, which is below kCount, as a constant.

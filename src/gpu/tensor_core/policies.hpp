@@ -2,12 +2,14 @@
 //
 // Three policies say where keys come from, which keys a row sees and what happens to a score. In each, a later value
 // also serves every call that an earlier one does, but takes more code and registers. A schedule says how the work is
-// shared out. None of the four changes a bit of the result.
+// shared out. None of the four changes a bit of the result. Storage differs: each value serves only itself.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+
+#include "core/dtype.hpp"
 
 namespace harken::tensor_core {
 
@@ -35,30 +37,50 @@ enum class Schedule : uint8_t {
   kAnyBatch,
 };
 
+enum class Storage : uint8_t {
+  k16Bits,  // Q, K, V and the output have the type of the products.
+  kFp8,     // Products are in float16. The types of Q, of K and V, and of the output are read at run time.
+};
+
 struct Policies {
   Schedule schedule;
   KeySource keys;
   Mask mask;
   ScoreOps scores;
+  Storage storage = Storage::k16Bits;
 
   constexpr bool serve(const Policies& needs) const {
     const bool has_schedule = schedule == needs.schedule || schedule == Schedule::kAnyBatch ||
                               (schedule == Schedule::kVarlen && needs.schedule == Schedule::kDecode);
-    return has_schedule && keys >= needs.keys && mask >= needs.mask && scores >= needs.scores;
+    return storage == needs.storage && has_schedule && keys >= needs.keys && mask >= needs.mask &&
+           scores >= needs.scores;
   }
 
-  constexpr bool operator==(const Policies&) const = default;
+  constexpr bool is_general() const {
+    return serve({Schedule::kAnyBatch, KeySource::kAnyStrides, Mask::kWindow, ScoreOps::kAll, storage});
+  }
+
+  // The kernel's Element, for an output of type `out`.
+  constexpr harken_dtype product_type(harken_dtype out) const {
+    return storage == Storage::kFp8 ? HARKEN_FLOAT16 : out;
+  }
 };
 
 inline constexpr Policies kGeneral = {Schedule::kAnyBatch, KeySource::kAnyStrides, Mask::kWindow, ScoreOps::kAll};
 
-// It is compiled for each type and tile shape. The build finds a provider's instances by `Instance{"name"`.
+constexpr Policies for_fp8(Policies policies) {
+  policies.storage = Storage::kFp8;
+  return policies;
+}
+
+// It is compiled for each tile shape and type of product. The build finds a provider's instances by `Instance{"name"`,
+// and those for FP8 by a name that starts with `fp8_`.
 struct Instance {
   const char* name;
   Policies policies;
 };
 
-// The first that serves. The last must be the general one.
+// The first that serves. There must be a general one for each Storage.
 template <size_t kCount>
 constexpr size_t choose_instance(const std::array<Instance, kCount>& instances, const Policies& needs) {
   size_t index = 0;
@@ -70,7 +92,8 @@ constexpr size_t choose_instance(const std::array<Instance, kCount>& instances, 
 template <Policies kPolicies>
 struct PolicyConfig {
   static constexpr Schedule kSchedule = kPolicies.schedule;
-  static constexpr bool kMayTrain = kSchedule != Schedule::kDecode;
+  static constexpr bool kFp8 = kPolicies.storage == Storage::kFp8;
+  static constexpr bool kMayTrain = kSchedule != Schedule::kDecode && !kFp8;
   static constexpr bool kAnyStrides = kPolicies.keys == KeySource::kAnyStrides;
   static constexpr bool kHasSoftcapAndAlibi = kPolicies.scores >= ScoreOps::kSoftcapAndAlibi;
   static constexpr bool kHasAllScoreOps = kPolicies.scores == ScoreOps::kAll;

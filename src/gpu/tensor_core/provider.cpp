@@ -8,14 +8,16 @@ namespace harken::tensor_core {
 
 Features TensorCoreProvider::features() const {
   using enum Feature;
-  return {kFloat16,  kBFloat16,   kLse,         kPacked,        kSequsedQ,        kSequsedK, kDenseSequsedK,
-          kPaged,    kValueTable, kCache,       kCacheBatchIdx, kCacheLeftpad,    kRotary,   kCausal,
-          kWindow,   kSoftcap,    kAlibi,       kSink,          kTokenInvariance, kDropout,  kDropoutMask,
-          kBackward, kRemainder,  kLseGradient, kDeterministic};
+  return {kFloat16,         kBFloat16, kLse,         kPacked,   kSequsedQ,      kSequsedK,
+          kDenseSequsedK,   kPaged,    kValueTable,  kCache,    kCacheBatchIdx, kCacheLeftpad,
+          kRotary,          kCausal,   kWindow,      kSoftcap,  kAlibi,         kSink,
+          kTokenInvariance, kDropout,  kDropoutMask, kBackward, kRemainder,     kLseGradient,
+          kDeterministic,   kFp8Keys,  kFp8Queries,  kQDescale, kKDescale,      kVDescale};
 }
 
 Refusal TensorCoreProvider::refuses(const Problem& problem) const {
   if (Refusal reason = GpuProvider::refuses(problem)) return reason;
+  if (is_fp8(problem.fp8) && problem.features.has(Feature::kDropoutMask)) return "it has no s_dmask for FP8 tensors";
   if (const int64_t rows = int64_t{problem.q.pages} * problem.q.rows * problem.q.heads; rows > kMaxQueryRows) {
     return "q has " + std::to_string(rows) + " rows (tokens times heads); it takes up to " +
            std::to_string(kMaxQueryRows);

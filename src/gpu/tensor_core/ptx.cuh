@@ -91,6 +91,18 @@ HARKEN_DEVICE uint32_t pack_finite_halves(float low, float high) {
   return pair;
 }
 
+HARKEN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// To a pair of float16. From sm_89 on.
+HARKEN_DEVICE uint32_t convert_e4m3(uint16_t pair) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
 // One instruction, where the compiler would spend four.
 HARKEN_DEVICE const uint4* piece_at(uint64_t address, uint32_t pieces) {
   asm("mad.wide.u32 %0, %1, 16, %0;" : "+l"(address) : "r"(pieces));
@@ -139,6 +151,12 @@ HARKEN_DEVICE void store_shared(uint32_t to, uint32_t value) {
 
 HARKEN_DEVICE void store_shared_8(uint32_t to, float low, float high) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(low), "f"(high) : "memory");
+}
+
+HARKEN_DEVICE void store_shared_16(uint32_t to, uint4 value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w)
+               : "memory");
 }
 
 HARKEN_DEVICE uint32_t load_shared(uint32_t from) {

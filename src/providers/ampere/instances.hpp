@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <span>
 
 #include "gpu/tensor_core/backward/params.hpp"
 
@@ -41,6 +42,19 @@ inline constexpr std::array kShapes = {
 };
 #endif
 
+// Rows are widened in whole slabs, which leaves no registers for a second subtile.
+inline constexpr std::array kFp8Shapes = {
+    Shape{64, 64, 128, 1, 2},
+#ifndef HARKEN_SMOKE
+    Shape{128, 128, 64, 1, 2},
+#endif
+    Shape{256, 256, 48, 1, 2},
+};
+
+constexpr std::span<const Shape> shapes_for(Storage storage) {
+  return storage == Storage::kFp8 ? std::span<const Shape>(kFp8Shapes) : kShapes;
+}
+
 // The instances of the forward kernel. A call takes the first that serves it.
 inline constexpr std::array kInstances = {
     // A block for each item, without the tile scheduler's code, which a small call would have to fetch.
@@ -48,21 +62,23 @@ inline constexpr std::array kInstances = {
     // It keeps the second subtile that the general instance has no registers for.
     Instance{"any_batch", {Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale}},
     Instance{"general", kGeneral},
+    Instance{"fp8_any_batch", for_fp8({Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale})},
+    Instance{"fp8_general", for_fp8(kGeneral)},
 };
-static_assert(kInstances.back().policies == kGeneral);
+static_assert(choose_instance(kInstances, kGeneral) < choose_instance(kInstances, for_fp8(kGeneral)));
 
 constexpr Shape shape_of(size_t index, const Policies& policies) {
-  Shape shape = kShapes[index];
-  if (policies == kGeneral) shape.subtiles = 1;
+  Shape shape = shapes_for(policies.storage)[index];
+  if (policies.is_general()) shape.subtiles = 1;
   return shape;
 }
 
 struct Params : Launch {
   using Launch::Launch;
 
-  bool q_aligned = is_aligned(problem.q);
-  bool k_aligned = is_aligned(problem.k);
-  bool v_aligned = is_aligned(problem.v);
+  bool q_aligned = !bytewise.q && is_aligned(problem.q);
+  bool k_aligned = !bytewise.k && is_aligned(problem.k);
+  bool v_aligned = !bytewise.v && is_aligned(problem.v);
   bool compact = is_compact(problem.k, problem.k_table) && is_compact(problem.v, problem.v_table);
 };
 

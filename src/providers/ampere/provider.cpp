@@ -1,4 +1,4 @@
-// The ampere provider: bf16 and fp16 on sm_80 and later.
+// The ampere provider: bf16, fp16 and FP8 on sm_80 and later.
 #include "gpu/tensor_core/provider.hpp"
 
 #include "providers/ampere/instances.hpp"
@@ -8,7 +8,8 @@ namespace tensor_core::ampere {
 namespace {
 
 Tiling tiling_of(const Problem& problem, const Policies& needs) {
-  const Shape shape = shape_of(choose_shape(kShapes, problem), kInstances[choose_instance(kInstances, needs)].policies);
+  const Shape shape = shape_of(choose_shape(shapes_for(needs.storage), problem),
+                               kInstances[choose_instance(kInstances, needs)].policies);
   constexpr int kReservedBytes = 1024;  // By the driver, for each block.
   const int device = problem.device.index;
   int shared_bytes = 0;
@@ -43,8 +44,9 @@ class AmpereProvider final : public TensorCoreProvider {
     const unsigned blocks = kInstances[chosen].policies.schedule == Schedule::kEvenBatch ? items : tiling.blocks;
     with_element(problem.dtype, [&](auto type) {
       with_index<kInstances.size()>(chosen, [&](auto instance) {
-        ampere::launch_forward<type, instance>(choose_shape(kShapes, problem), params, blocks,
-                                               static_cast<cudaStream_t>(resources.stream));
+        ampere::launch_forward<kInstances[instance].policies.product_type(type), instance>(
+            choose_shape(shapes_for(needs.storage), problem), params, blocks,
+            static_cast<cudaStream_t>(resources.stream));
       });
     });
   }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "gpu/tensor_core/launch.hpp"
 
@@ -24,6 +25,7 @@ struct Shape {
   int consumers;  // Warpgroups. Their number changes no bit.
   int stages;     // Buffers for K, and as many for V.
   int query_stages;
+  int fp8_stages = 0;  // More buffers for K and for V, where they wait to be widened.
 
   constexpr int rows() const { return consumers * kConsumerRows; }
 };
@@ -41,6 +43,19 @@ inline constexpr std::array kShapes = {
     Shape{256, 256, 64, 2, 2, 1},
 };
 #endif
+
+// The widening warps take registers and shared memory, which at head size 256 leaves room for one consumer.
+inline constexpr std::array kFp8Shapes = {
+    Shape{64, 64, 128, 2, 2, 2, 3},
+#ifndef HARKEN_SMOKE
+    Shape{128, 128, 128, 2, 2, 1, 1},
+#endif
+    Shape{256, 256, 64, 1, 2, 1, 1},
+};
+
+constexpr std::span<const Shape> shapes_for(Storage storage) {
+  return storage == Storage::kFp8 ? std::span<const Shape>(kFp8Shapes) : kShapes;
+}
 
 // The instances of the forward kernel. A call takes the first that serves it.
 //
@@ -60,15 +75,24 @@ inline constexpr std::array kInstances = {
     Instance{"any_batch_score_ops",
              {Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kSoftcapAndAlibi}},
     Instance{"general", kGeneral},
+    // For FP8, the two that engines use most.
+    Instance{"fp8_decode", for_fp8({Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale})},
+    Instance{"fp8_any_batch", for_fp8({Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale})},
+    Instance{"fp8_general", for_fp8(kGeneral)},
 };
-static_assert(kInstances.back().policies == kGeneral);
+static_assert(choose_instance(kInstances, kGeneral) < choose_instance(kInstances, for_fp8(kGeneral)));
 
 constexpr Shape shape_of(size_t index, const Policies& policies) {
-  Shape shape = kShapes[index];
-  if (policies == kGeneral) shape.consumers = 2;  // A third would leave its producers too few registers.
+  Shape shape = shapes_for(policies.storage)[index];
+  // A third consumer would leave the general kernel's producers too few registers.
+  if (policies.is_general()) shape.consumers = smaller(shape.consumers, 2);
   if (policies.schedule == Schedule::kDecode) {
     shape.consumers = 1;
     shape.stages = smaller(shape.stages, 3);  // With more loads under way, memory is slower.
+    if (policies.storage == Storage::kFp8) {  // Only the FP8 buffers can have loads under way.
+      shape.stages = 1;
+      shape.fp8_stages = shape.head_dim == kSlabColumns ? 4 : 3;
+    }
   }
   return shape;
 }

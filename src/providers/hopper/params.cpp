@@ -35,8 +35,11 @@ bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t 
 }
 
 // `box_rows` is zero where no box fits the tile.
-Source make_source(const Rows& rows, const Indices& table, int32_t box_rows, int32_t box_heads, bool streams = false) {
-  Source source{{}, rows, table, 0, divide_up(rows.columns, kSlabColumns), is_compact(rows, table), is_aligned(rows)};
+Source make_source(const Rows& rows, const Indices& table, int32_t box_rows, int32_t box_heads, bool bytewise = false,
+                   bool streams = false) {
+  if (bytewise) return {{}, rows, table, 0, fp8_slabs(rows.columns), false, false, true};
+  Source source{{},   rows, table, 0, divide_up(rows.columns, kSlabColumns), is_compact(rows, table), is_aligned(rows),
+                false};
   if (box_rows > 0 && source.aligned && rows.pages > 0 && rows.rows > 0 &&
       encode_map(source.map, rows, box_rows, box_heads, streams)) {
     source.box_rows = box_rows;
@@ -87,11 +90,11 @@ bool seems_to_decode(const Problem& problem) {
 
 }  // namespace
 
-Params::Params(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources)
-    : Launch(problem, dropout, tiling, resources),
-      q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size())),
-      kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1, true),
-         make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1, true)},
+Params::Params(const Problem& given, const Dropout& dropout, const Tiling& tiling, const Resources& resources)
+    : Launch(given, dropout, tiling, resources),
+      q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size(), bytewise.q)),
+      kv{make_source(problem.k, problem.k_table, key_box_rows(problem, tiling.keys), 1, bytewise.k, true),
+         make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1, bytewise.v, true)},
       may_gather(problem.window.left != Window::kUnbounded || kv[0].box_rows == 0 || kv[1].box_rows == 0),
       read_ahead(seems_to_decode(problem) ? plan_read_ahead(problem) : ReadAhead{}) {}
 

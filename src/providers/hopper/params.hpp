@@ -18,6 +18,7 @@ struct Source {
   int32_t slabs;     // That hold some column.
   bool compact;      // See is_compact.
   bool aligned;      // Rows are contiguous and start at multiples of 16 bytes.
+  bool bytewise;     // See Launch.
 };
 
 // See read_ahead.cuh. A lane takes one piece of a page of K, and the same of V.
@@ -34,7 +35,7 @@ struct ReadAhead {
 
 struct Params : Launch {
   // For a problem with at least one row of output.
-  Params(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources);
+  Params(const Problem& given, const Dropout& dropout, const Tiling& tiling, const Resources& resources);
 
   // Narrows what the call needs to what these parameters allow.
   Policies narrowed(Policies needs) const;

@@ -1,4 +1,4 @@
-// The hopper provider: bf16 and fp16 on sm_90a.
+// The hopper provider: bf16, fp16 and FP8 on sm_90a.
 #include "gpu/tensor_core/provider.hpp"
 
 #include <algorithm>
@@ -48,14 +48,15 @@ class HopperProvider final : public TensorCoreProvider {
 
   // No instance has larger tiles than these.
   size_t workspace_bytes(const Problem& problem) const override {
-    return tensor_core::workspace_bytes(problem, tiling_of(kShapes[choose_shape(kShapes, problem)], problem));
+    const auto shapes = shapes_for(storage_of(problem));
+    return tensor_core::workspace_bytes(problem, tiling_of(shapes[choose_shape(shapes, problem)], problem));
   }
 
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
-    const size_t index = choose_shape(kShapes, problem);
     const Policies needs = policies_needed(problem, dropout);
-    if (kShortPolicies.serve({Schedule::kEvenBatch, needs.keys, needs.mask, needs.scores}) &&
+    const size_t index = choose_shape(shapes_for(needs.storage), problem);
+    if (kShortPolicies.serve({Schedule::kEvenBatch, needs.keys, needs.mask, needs.scores, needs.storage}) &&
         try_short(problem, kShapes[index], resources)) {
       return;
     }
@@ -66,7 +67,8 @@ class HopperProvider final : public TensorCoreProvider {
     const auto blocks = smaller<uint32_t>(most_items, tiling.blocks);
     with_element(problem.dtype, [&](auto type) {
       with_index<kInstances.size()>(choose_instance(kInstances, params.narrowed(needs)), [&](auto instance) {
-        hopper::launch_forward<type, instance>(index, params, blocks, static_cast<cudaStream_t>(resources.stream));
+        hopper::launch_forward<kInstances[instance].policies.product_type(type), instance>(
+            index, params, blocks, static_cast<cudaStream_t>(resources.stream));
       });
     });
   }

@@ -1,4 +1,5 @@
-// A block of one producer warpgroup and some consumer warpgroups, and how they share its registers.
+// A block of one producer warpgroup, some consumer warpgroups and perhaps one that widens FP8, and how they share its
+// registers.
 #pragma once
 
 #include "gpu/tensor_core/launch.hpp"
@@ -6,22 +7,25 @@
 
 namespace harken::tensor_core::hopper {
 
-template <int kConsumerCount>
+template <int kConsumerCount, bool kWidens = false>
 struct WarpRoles {
   static constexpr int kConsumers = kConsumerCount;
   static constexpr int kConsumerWarps = 4 * kConsumers;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-  static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 65536 / kThreads / 8 * 8 * (kConsumers + 1),
+  static constexpr int kProducers = kWidens ? 2 : 1;  // Widening counts as producing.
+  static constexpr int kWarpgroups = kConsumers + kProducers;
+  static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kConsumers == 2 ? 40 : 128;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kWarpgroups == 4 ? 216 : 232;
+  static_assert(kProducers * kProducerRegisters + kConsumers * kConsumerRegisters <=
+                    65536 / kThreads / 8 * 8 * kWarpgroups,
                 "Asking for more than the block was launched with would wait for ever.");
 
-  // Each warpgroup calls one of these first. With one consumer there are registers enough for all.
+  // Each warpgroup calls one of these first. With two there are registers enough for all.
   static HARKEN_DEVICE void become_producer() {
-    if constexpr (kConsumers > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    if constexpr (kWarpgroups > 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
   }
   static HARKEN_DEVICE void become_consumer() {
-    if constexpr (kConsumers > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    if constexpr (kWarpgroups > 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
   }
 };
 

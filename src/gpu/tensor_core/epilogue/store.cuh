@@ -53,7 +53,9 @@ HARKEN_DEVICE Destination finish_row(const Launch& launch, const typename Config
   const bool live = token < static_cast<uint32_t>(sequence.q_len);
 
   const float sink = problem.sinks.data == nullptr ? -kInfinity : gpu::head_value(problem.sinks, 0, head);
-  const Normaliser normaliser = normalise(state, sink, launch.scoring.scale);
+  Normaliser normaliser = normalise(state, sink, launch.scoring.scale);
+  if constexpr (Config::kFp8)
+    normaliser.factor = __fmul_rn(normaliser.factor, problem.v_descale.at(sequence.index, item.kv_head));
   if (problem.lse.data != nullptr && live && first_column == 0) {
     static_cast<float*>(problem.lse.data)[problem.lse.offset(page, row, head)] = normaliser.lse;
   }
@@ -65,10 +67,12 @@ HARKEN_DEVICE Destination finish_row(const Launch& launch, const typename Config
 
 // Adding +0 gives every zero one sign, however many masked tiles the row walked.
 template <typename Config>
-HARKEN_DEVICE uint32_t normalised_pair(float low, float high, const Destination& to) {
+HARKEN_DEVICE uint32_t normalised_pair(const Launch& launch, float low, float high, const Destination& to) {
   if constexpr (Limits<typename Config::Element>::kIsFp16) {
     // Rounded weights can carry a mean of the largest values past them. A true infinity becomes NaN, not finite.
     const auto normalised = [&](float sum) { return __fmaf_rn(sum, to.factor, __fmul_rn(fabsf(sum), 0)); };
+    if (Config::kFp8 && launch.problem.dtype == HARKEN_BFLOAT16)
+      return pack<Dtype<HARKEN_BFLOAT16>>(normalised(low), normalised(high));
     return pack_finite_halves(normalised(low), normalised(high));
   } else {
     return pack<typename Config::Element>(__fmaf_rn(low, to.factor, 0), __fmaf_rn(high, to.factor, 0));
@@ -77,7 +81,7 @@ HARKEN_DEVICE uint32_t normalised_pair(float low, float high, const Destination&
 
 template <typename Config>
 HARKEN_DEVICE void store_pair(const Launch& launch, const Destination& to, int column, float low, float high) {
-  const uint32_t pair = normalised_pair<Config>(low, high, to);
+  const uint32_t pair = normalised_pair<Config>(launch, low, high, to);
   if constexpr (Config::kAnyStrides) {
     const int64_t stride = launch.problem.out.column_stride;
     if (column < to.columns) to.first[column * stride] = static_cast<uint16_t>(pair);
@@ -93,7 +97,7 @@ HARKEN_DEVICE void store_row(const Launch& launch, uint32_t staging, const float
   static_assert(Config::kHeadDimV % 32 == 0, "A row's four lanes store 8 columns each at a time.");
   constexpr int kChunks = Config::kHeadDimV / 32;
   const auto pair = [&](int matrix) {
-    return normalised_pair<Config>(out[4 * matrix + 2 * row], out[4 * matrix + 2 * row + 1], to);
+    return normalised_pair<Config>(launch, out[4 * matrix + 2 * row], out[4 * matrix + 2 * row + 1], to);
   };
   uint4 chunks[kChunks];
 #pragma unroll

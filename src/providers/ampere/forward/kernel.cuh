@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, Config::kShape.blocks) forward(const
 
 template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
-  with_index<kShapes.size()>(shape, [&](auto index) {
+  with_index<shapes_for(kInstances[kInstance].policies.storage).size()>(shape, [&](auto index) {
     using Own = Config<Dtype<kType>, index, kInstances[kInstance].policies>;
     constexpr int kBytes = Own::kShape.shared_bytes();
     static_assert(sizeof(Shared<Own>) <= kBytes && kBytes <= kMaxSharedBytes);

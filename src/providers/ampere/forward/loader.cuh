@@ -1,6 +1,6 @@
 // Copies an item's tiles into shared memory by cp.async. Each warp takes four of every 16 rows: a lane finds one row,
 // and eight lanes copy each slab of it. Keys outside those in use become zeros, as a weight of zero would not cancel a
-// NaN in V.
+// NaN in V. FP8 rows land in the first half of their slabs, for the same warp to widen in place.
 #pragma once
 
 #include "gpu/tensor_core/gather.cuh"
@@ -29,16 +29,20 @@ class Loader {
     const uint32_t row = shared_.item.first_row + lanes_row(threadIdx.x);
     const uint32_t token = params_.group.quotient(row);
     const uint32_t head = shared_.item.kv_head * params_.group.divisor() + params_.group.remainder(row);
-    const uint64_t address = row_address(params_.problem.q, sequence.q_page, sequence.q_begin + token, head);
-    copy(shared_.q, params_.problem.q, params_.q_aligned, token < static_cast<uint32_t>(sequence.q_len) ? address : 0);
+    const uint64_t address = row_address(params_.problem.q, sequence.q_page, sequence.q_begin + token, head,
+                                         is_bytewise(params_.bytewise.q));
+    copy<decltype(shared_.q)::kSlabs>(shared_.q, params_.problem.q, params_.q_aligned, is_bytewise(params_.bytewise.q),
+                                      token < static_cast<uint32_t>(sequence.q_len) ? address : 0);
   }
 
   HARKEN_DEVICE void keys(int32_t tile) const {
-    load(shared_.k, params_.problem.k, params_.problem.k_table, params_.k_aligned, shared_.origins[0], tile);
+    load(shared_.k, params_.problem.k, params_.problem.k_table, params_.k_aligned, is_bytewise(params_.bytewise.k),
+         shared_.origins[0], tile);
   }
 
   HARKEN_DEVICE void values(int32_t tile) const {
-    load(shared_.v, params_.problem.v, params_.problem.v_table, params_.v_aligned, shared_.origins[1], tile);
+    load(shared_.v, params_.problem.v, params_.problem.v_table, params_.v_aligned, is_bytewise(params_.bytewise.v),
+         shared_.origins[1], tile);
   }
 
  private:
@@ -47,6 +51,8 @@ class Loader {
     const uint16_t* from;
     bool exists = true;
   };
+
+  static HARKEN_DEVICE bool is_bytewise(bool flag) { return Config::kFp8 && Config::kAnyStrides && flag; }
 
   // Callers pass threadIdx.x, which may hold a register throughout, or thread_index() where that would spill.
   static HARKEN_DEVICE uint32_t lanes_row(uint32_t thread) {
@@ -61,19 +67,21 @@ class Loader {
   }
 
   template <typename AnyTile>
-  HARKEN_DEVICE void load(AnyTile& to, const Rows& rows, const Indices& table, bool aligned, const Origin& origin,
-                          int32_t tile) const {
+  HARKEN_DEVICE void load(AnyTile& to, const Rows& rows, const Indices& table, bool aligned, bool bytewise,
+                          const Origin& origin, int32_t tile) const {
+    constexpr int kSlabs = Config::kFp8 ? fp8_slabs(AnyTile::kColumns) : AnyTile::kSlabs;
     if (Config::kAnyStrides || !shared_.whole_tiles.contains(tile)) {
-      copy(to, rows, aligned, find(rows, table, tile));
+      copy<kSlabs>(to, rows, aligned, bytewise, find(rows, table, bytewise, tile));
     } else if (Config::kEven || !params_.compact) {
       const uint32_t row = tile * Config::kKeys + threadIdx.x / 8;
       const uint16_t* first = reinterpret_cast<const uint16_t*>(origin.first_row) + row * rows.row_stride;
-      copy_aligned(to, rows, [&](int group) { return Piece{first + 16 * group * rows.row_stride + column(0)}; });
+      copy_aligned<kSlabs>(to, rows,
+                           [&](int group) { return Piece{first + 16 * group * rows.row_stride + column(0)}; });
     } else {
       const uint32_t offset = find_compact(rows, origin, tile);
       const int lane = lane_index();
       const uint64_t first = origin.first_row + lane % 8 * 16;
-      copy_aligned(to, rows, [=](int group) {
+      copy_aligned<kSlabs>(to, rows, [=](int group) {
         const uint32_t pieces = __shfl_sync(kAllLanes, offset, 4 * group + lane / 8);
         return Piece{reinterpret_cast<const uint16_t*>(piece_at(first, pieces))};
       });
@@ -93,20 +101,21 @@ class Loader {
 
   // Null for a key that is not in use. Lanes past the tile's end find keys of the next, which they may.
   // A bad page's sequence runs on without that page, and is overwritten with NaN in the end.
-  HARKEN_DEVICE uint64_t find(const Rows& rows, const Indices& table, int32_t tile) const {
+  HARKEN_DEVICE uint64_t find(const Rows& rows, const Indices& table, bool bytewise, int32_t tile) const {
     const Sequence& sequence = shared_.item.sequence;
     const uint32_t key = tile * Config::kKeys + lanes_row(Config::kEven ? threadIdx.x : thread_index());
     const Range in_use = shared_.keys_in_use;
     const bool live = key - in_use.begin < static_cast<uint32_t>(in_use.size());
     if (Config::kEven || !table.given) {
-      return live ? row_address(rows, sequence.k_page, sequence.k_begin + key, shared_.item.kv_head) : 0;
+      return live ? row_address(rows, sequence.k_page, sequence.k_begin + key, shared_.item.kv_head, bytewise) : 0;
     }
     const int32_t page = live ? resolve_page(table, rows, sequence.index, params_.page_size.quotient(key)) : kBadPage;
     const uint32_t ahead = key + 2 * Config::kKeys;
     warm_table_if(ahead < static_cast<uint32_t>(in_use.end), table, sequence.index, params_.page_size.quotient(ahead),
                   shared_.unread[thread_index()]);
     if (live && page == kBadPage) shared_.saw_bad_page = true;
-    return page == kBadPage ? 0 : row_address(rows, page, params_.page_size.remainder(key), shared_.item.kv_head);
+    return page == kBadPage ? 0
+                            : row_address(rows, page, params_.page_size.remainder(key), shared_.item.kv_head, bytewise);
   }
 
   // Where this thread's piece of a slab of a group of 16 rows goes.
@@ -116,35 +125,39 @@ class Loader {
   }
   static HARKEN_DEVICE int column(int slab) { return slab * kSlabColumns + threadIdx.x % 8 * 8; }
 
-  template <typename AnyTile>
-  static HARKEN_DEVICE void copy(AnyTile& tile, const Rows& rows, bool aligned, uint64_t lanes_address) {
+  template <int kSlabs, typename AnyTile>
+  static HARKEN_DEVICE void copy(AnyTile& tile, const Rows& rows, bool aligned, bool bytewise, uint64_t lanes_address) {
     const int lane = lane_index();
     const auto row_of = [=](int group) {
       return reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, lanes_address, 4 * group + lane / 8));
     };
     if (Config::kAnyStrides && !aligned) {
 #pragma unroll 1
-      for (int i = 0; i < AnyTile::kRows / 16 * AnyTile::kSlabs; ++i) {
-        const int group = i / AnyTile::kSlabs, slab = i % AnyTile::kSlabs;
+      for (int i = 0; i < AnyTile::kRows / 16 * kSlabs; ++i) {
+        const int group = i / kSlabs, slab = i % kSlabs;
         const uint16_t* from = row_of(group);
-        copy_elements(place(tile, group, slab), from + column(slab) * rows.column_stride, rows.column_stride,
-                      from == nullptr ? 0 : rows.columns - column(slab));
+        if (bytewise) {
+          copy_bytes(place(tile, group, slab), from, rows, 2 * column(slab));
+        } else {
+          copy_elements(place(tile, group, slab), from + column(slab) * rows.column_stride, rows.column_stride,
+                        from == nullptr ? 0 : rows.columns - column(slab));
+        }
       }
     } else {
-      copy_aligned(tile, rows, [=](int group) {
+      copy_aligned<kSlabs>(tile, rows, [=](int group) {
         const uint16_t* row = row_of(group);
         return Piece{row + column(0), row != nullptr};
       });
     }
   }
 
-  template <typename AnyTile, typename PieceOf>
+  template <int kSlabs, typename AnyTile, typename PieceOf>
   static HARKEN_DEVICE void copy_aligned(AnyTile& tile, const Rows& rows, PieceOf piece_of) {
 #pragma unroll
     for (int group = 0; group < AnyTile::kRows / 16; ++group) {
       const Piece piece = piece_of(group);
 #pragma unroll
-      for (int slab = 0; slab < AnyTile::kSlabs; ++slab) {
+      for (int slab = 0; slab < kSlabs; ++slab) {
         copy_async_16(place(tile, group, slab), piece.from + slab * kSlabColumns,
                       piece.exists && column(slab) < rows.columns);
       }

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "gpu/tensor_core/epilogue/epilogue.cuh"
+#include "gpu/tensor_core/fp8/score_units.cuh"
+#include "gpu/tensor_core/fp8/widen.cuh"
 #include "gpu/tensor_core/softmax/score_step.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/ampere/forward/loader.cuh"
@@ -45,37 +47,59 @@ class Mainloop {
     int32_t tile = uniform(item().tiles.begin);
     const bool has_rows = kSubtiles > 1 || uniform(item().first_row + threadIdx.x / 32 * 16 <
                                                    item().sequence.q_len * params_.group.divisor());
+    if constexpr (Config::kFp8) commit_copies();
     load_.keys(tile);
     commit_copies();
+    if constexpr (Config::kFp8) convert_queries();
 #pragma unroll 1
     for (; tile < end; ++tile) {
       if constexpr (kLoadsBoth) {
         __syncthreads();
         load_.values(tile);
         commit_copies();
-        wait_for_tile<1>();
+        wait_for_tile<1>(shared_.k);
       } else {
-        wait_for_tile<0>();
+        wait_for_tile<0>(shared_.k);
         load_.values(tile);
         commit_copies();
       }
       float scores[kSubtiles][Config::kKeys / 2] = {};
       if (has_rows) multiply_by_keys(scores);
 
-      wait_for_tile<kLoadsBoth ? 1 : 0>();
+      if constexpr (kLoadsBoth) {
+        wait_for_copy_groups<1>();
+        __syncthreads();
+      } else {
+        wait_for_tile<0>(shared_.v);
+      }
       if (tile + 1 < end) load_.keys(tile + 1);
       commit_copies();
       Rescale rescales[kSubtiles];
       if (has_rows) update_max(scores, tile, rescales);
-      if constexpr (kLoadsBoth) wait_for_tile<1>();
+      if constexpr (kLoadsBoth) wait_for_tile<1>(shared_.v);
       if (has_rows) multiply_by_values(scores, tile, rescales);
     }
   }
 
-  template <int kStillRunning>
-  static HARKEN_DEVICE void wait_for_tile() {
+  template <int kStillRunning, typename AnyTile>
+  HARKEN_DEVICE void wait_for_tile(AnyTile& tile) const {
     wait_for_copy_groups<kStillRunning>();
+    if constexpr (Config::kFp8) {
+      __syncwarp();
+      const uint32_t address = shared_address(tile.bytes);
+      widen_tile<AnyTile::kRows, AnyTile::kColumns>(params_.problem.fp8, address, address);
+    }
     __syncthreads();
+  }
+
+  // To float16, in place, while the first K is on its way.
+  HARKEN_DEVICE void convert_queries() {
+    static_assert(Config::kSubtiles == 1);
+    wait_for_copy_groups<1>();
+    __syncthreads();
+    units_ = ScoreUnits::convert_queries<Config::kHeadDim>(params_.problem, shared_address(shared_.q.bytes),
+                                                           fp8_slabs(Config::kHeadDim));
+    units_.add_descales(Subtile<Config>{params_, item(), 0});
   }
 
   template <int kSubtiles>
@@ -105,6 +129,7 @@ class Mainloop {
 #pragma unroll
     for (int index = 0; index < kSubtiles; ++index) {
       const Subtile<Config> rows{params_, item(), index};
+      if constexpr (Config::kFp8) units_.apply(scores[index]);
       rescales[index] =
           score_step(rows, softmax_[index], scores[index], tile, item().spans[index].unmasked, read_alibi(rows));
       rescales[index].apply(out_[index]);
@@ -152,7 +177,8 @@ class Mainloop {
         return;
       }
     }
-    store_subtile(subtile, rows, out_[0], shared_address(shared_.staging[threadIdx.x / 32]), [] {});
+    const uint32_t thread = Config::kFp8 ? thread_index() : threadIdx.x;  // Or the address would spill.
+    store_subtile(subtile, rows, out_[0], shared_address(shared_.staging[thread / 32]), [] {});
   }
 
   HARKEN_DEVICE const typename Config::Item& item() const { return shared_.item; }
@@ -162,6 +188,7 @@ class Mainloop {
   const Loader<Config> load_;
   float out_[Config::kSubtiles][Config::kHeadDimV / 2] = {};
   OnlineSoftmax softmax_[Config::kSubtiles];
+  ScoreUnits units_;
 };
 
 }  // namespace harken::tensor_core::ampere

@@ -21,7 +21,8 @@ inline constexpr int kFirstPingPongBarrier = 2;
 inline constexpr int kFirstSubtileBarrier = 5;
 
 template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
-struct Config : PolicyConfig<kPolicies>, WarpRoles<shape_of(kShapeIndex, kPolicies).consumers> {
+struct Config : PolicyConfig<kPolicies>,
+                WarpRoles<shape_of(kShapeIndex, kPolicies).consumers, kPolicies.storage == Storage::kFp8> {
   using Element = ElementType;
   static constexpr Shape kShape = shape_of(kShapeIndex, kPolicies);
   static constexpr bool kDecodes = kPolicies.schedule == Schedule::kDecode;
@@ -46,7 +47,7 @@ struct Config : PolicyConfig<kPolicies>, WarpRoles<shape_of(kShapeIndex, kPolici
   using Item = tensor_core::Item<kConsumers, kKeys>;
   using Summary = std::conditional_t<kDecodes, SortedBatchSummary<kRows, kKeys, kMostChunkKeys>,
                                      BatchSummary<kRows, kKeys, Config::kThreads / 32, !kAnyBatch>>;
-  static_assert(!kDecodes || Config::kThreads == kKeptSequences, "Sorting takes a thread for each sequence.");
+  static_assert(!kDecodes || Config::kThreads >= kKeptSequences, "Sorting takes a thread for each sequence.");
   using Scheduler = TileScheduler<kRows, kKeys, kMostChunkKeys, Summary>;
 
   static HARKEN_DEVICE int barrier_of_subtile(int subtile) { return kFirstSubtileBarrier + subtile; }
@@ -55,6 +56,11 @@ struct Config : PolicyConfig<kPolicies>, WarpRoles<shape_of(kShapeIndex, kPolici
   static constexpr int kSlabsV = divide_up(kHeadDimV, kSlabColumns);
   static constexpr int kQuerySlabBytes = kConsumerRows * kSlabRowBytes;
   static constexpr int kKeySlabBytes = kKeys * kSlabRowBytes;
+
+  // Of the buffers that the producers of K and V fill.
+  static constexpr int kLoadStages = Config::kFp8 ? kShape.fp8_stages : kStages;
+  static constexpr int kLoadSlabs = Config::kFp8 ? fp8_slabs(kHeadDim) : kSlabs;
+  static constexpr int kLoadSlabsV = Config::kFp8 ? fp8_slabs(kHeadDimV) : kSlabsV;
 
   static_assert(kQuerySlabBytes % kSwizzleBytes == 0 && kKeySlabBytes % kSwizzleBytes == 0);
   static_assert(kKeys % 32 == 0, "Each lane finds as many keys of a gathered tile.");
@@ -65,13 +71,23 @@ struct Config : PolicyConfig<kPolicies>, WarpRoles<shape_of(kShapeIndex, kPolici
   // to L2 takes microseconds while decoding keeps the memory busy.
   static constexpr int kSharedPartials =
       clamped<int>((kMaxSharedBytes - 21 * 1024 - kQueryStages * kConsumers * kSlabs * kQuerySlabBytes -
-                    kStages * (kSlabs + kSlabsV) * kKeySlabBytes) /
+                    (kStages * (kSlabs + kSlabsV) + kShape.fp8_stages * (kLoadSlabs + kLoadSlabsV)) * kKeySlabBytes) /
                        kPartialBytes,
                    0, kConsumerRows / kPartialRows);
 };
 
+template <typename Config, bool kFp8 = Config::kFp8>
+struct Fp8Buffers {};
+
 template <typename Config>
-struct Shared {
+struct Fp8Buffers<Config, true> {
+  static_assert(Config::kHeadDim == Config::kHeadDimV);
+  alignas(kSwizzleBytes) char fp8[2][Config::kLoadStages][Config::kLoadSlabs * Config::kKeySlabBytes];  // K, then V.
+  Ring<Config::kLoadStages> fp8_rings[2];
+};
+
+template <typename Config>
+struct Shared : Fp8Buffers<Config> {
   alignas(kSwizzleBytes) char q[Config::kQueryStages][Config::kConsumers][Config::kSlabs * Config::kQuerySlabBytes];
   char k[Config::kStages][Config::kSlabs * Config::kKeySlabBytes];
   char v[Config::kStages][Config::kSlabsV * Config::kKeySlabBytes];
@@ -92,17 +108,37 @@ struct Shared {
   // For the decode kernel: the last sequence to have a bad page, in each stage of the items.
   int32_t bad_sequences[Config::kItemStages];
 
+  // Where the producer of K (operand 0) or of V puts its tiles.
+  HARKEN_DEVICE Ring<Config::kLoadStages>& load_ring(int operand) {
+    if constexpr (Config::kFp8) {
+      return this->fp8_rings[operand];
+    } else {
+      return kv_rings[operand];
+    }
+  }
+
+  HARKEN_DEVICE char* load_buffer(int operand, uint32_t stage) {
+    if constexpr (Config::kFp8) {
+      return this->fp8[operand][stage];
+    } else {
+      return operand == 0 ? k[stage] : v[stage];
+    }
+  }
+
   // By one thread.
   HARKEN_DEVICE void init_barriers() {
     saw_bad_page = false;
     if constexpr (Config::kDecodes) {
       for (int32_t& sequence : bad_sequences) sequence = -1;
     }
-    constexpr int kLoadingWarps = 3;
-    item_ring.init(Config::kConsumerWarps + kLoadingWarps);
+    constexpr int kLoadingWarps = 3, kWideningWarps = Config::kFp8 ? 4 : 0;
+    constexpr int kLoadArrivals = Config::kGathersKeys ? 1 + Barrier::kCopyArrivals : 1;
+    item_ring.init(Config::kConsumerWarps + kLoadingWarps + kWideningWarps);
     for (auto& ring : q_rings) ring.init(4, 1 + Barrier::kCopyArrivals);
-    for (auto& ring : kv_rings)
-      ring.init(Config::kConsumerWarps, Config::kGathersKeys ? 1 + Barrier::kCopyArrivals : 1);
+    for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps, Config::kFp8 ? kWideningWarps : kLoadArrivals);
+    if constexpr (Config::kFp8) {
+      for (auto& ring : this->fp8_rings) ring.init(kWideningWarps, kLoadArrivals);
+    }
     item_nearly_loaded.init(1);
     fence_async_proxy();
   }

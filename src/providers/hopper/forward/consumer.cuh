@@ -13,6 +13,7 @@
 #include "gpu/tensor_core/softmax/score_step.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/hopper/forward/block.cuh"
+#include "providers/hopper/forward/fp8.cuh"
 #include "providers/hopper/forward/products.cuh"
 
 namespace harken::tensor_core::hopper {
@@ -32,6 +33,7 @@ class Consumer {
       if (own.empty()) {
         release_queries();
       } else {
+        prepare_queries();
         skip_tiles(own.begin - item().tiles.begin);
         begin_pipeline();
         while (true) {
@@ -47,6 +49,8 @@ class Consumer {
   }
 
  private:
+  static constexpr bool kReadsGathered = Config::kGathersKeys && !Config::kFp8;
+
   // On entry the first tile's scores are ready. On return the last tile's weights still wait for their values.
   HARKEN_DEVICE void walk_tiles() {
     const Span own = span();
@@ -54,6 +58,7 @@ class Consumer {
     const int32_t last_tile = uniform(own.tiles.end) - 1;
     softmax_ = {};
     alibi_ = read_alibi(subtile());
+    if constexpr (Config::kFp8) units_.add_descales(subtile());
     release_keys(tile == last_tile);
     weigh_scores(tile, own.unmasked);
     pack_weights();
@@ -103,6 +108,7 @@ class Consumer {
     wait_ping_pong();
     start_output(values_at);
     wait_for_queries();
+    prepare_queries();
     wait_for_keys();
     start_scores();
     pass_ping_pong();
@@ -150,7 +156,7 @@ class Consumer {
 
   HARKEN_DEVICE void start_output(Cursor<Config::kStages> at) {
     shared_.kv_rings[1].wait_full(at);
-    if (Config::kGathersKeys && params_.may_gather) fence_async_proxy();
+    if (kReadsGathered && params_.may_gather) fence_async_proxy();
     Products<Config>::start_output(out_, weights_, shared_address(shared_.v[at.stage()]), has_output_);
   }
 
@@ -168,6 +174,7 @@ class Consumer {
   }
 
   HARKEN_DEVICE Rescale weigh_scores(int32_t tile, Range unmasked) {
+    if constexpr (Config::kFp8) units_.apply(scores_);
     const Rescale rescale = score_step(subtile(), softmax_, scores_, tile, unmasked, alibi_);
     exponentiate_step(subtile(), softmax_, scores_, tile, rescale);
     return rescale;
@@ -200,9 +207,13 @@ class Consumer {
     if (params_.q.box_rows == 0) fence_async_proxy();
   }
 
+  HARKEN_DEVICE void prepare_queries() {
+    if constexpr (Config::kFp8) units_ = convert_queries<Config>(params_, shared_.q[q_at_.stage()][index_], index_);
+  }
+
   HARKEN_DEVICE void wait_for_keys() {
     shared_.kv_rings[0].wait_full(kv_at_);
-    if (Config::kGathersKeys && params_.may_gather) fence_async_proxy();
+    if (kReadsGathered && params_.may_gather) fence_async_proxy();
   }
 
   HARKEN_DEVICE void release_keys(bool last_tile) {
@@ -239,6 +250,7 @@ class Consumer {
   bool has_output_;
   OnlineSoftmax softmax_;
   Alibi alibi_;
+  ScoreUnits units_;
 };
 
 }  // namespace harken::tensor_core::hopper

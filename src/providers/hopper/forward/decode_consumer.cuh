@@ -7,6 +7,7 @@
 #include "gpu/tensor_core/softmax/score_step.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/hopper/forward/block.cuh"
+#include "providers/hopper/forward/fp8.cuh"
 #include "providers/hopper/forward/products.cuh"
 
 namespace harken::tensor_core::hopper {
@@ -39,6 +40,11 @@ class DecodeConsumer {
     softmax_ = {};
     shared_.q_rings[0].wait_full(q_at_);
     if (params_.q.box_rows == 0) fence_async_proxy();
+    ScoreUnits units;
+    if constexpr (Config::kFp8) {
+      units = convert_queries<Config>(params_, shared_.q[q_at_.stage()][0], 0);
+      units.add_descales(subtile());
+    }
 
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       Scores<Config> scores;
@@ -50,6 +56,7 @@ class DecodeConsumer {
       if (tile > tiles.begin) release(shared_.kv_rings[1], values_at_);
       release(shared_.kv_rings[0], keys_at_);
 
+      if constexpr (Config::kFp8) units.apply(scores);
       const Rescale rescale = score_step(subtile(), softmax_, scores, tile, unmasked, alibi);
       softmax_.exponentiate_row(scores, 0, scale_log2, rescale);
       if (has_second_rows) softmax_.exponentiate_row(scores, 1, scale_log2, rescale);

@@ -9,6 +9,11 @@ namespace harken::tensor_core::hopper {
 // A gather's list of addresses keeps the rows of one lane together: of every 32 rows, it copies each fourth.
 HARKEN_DEVICE int list_index(int row) { return row / 32 * 32 + row % 4 * 8 + row % 32 / 4; }
 
+template <typename Config>
+HARKEN_DEVICE bool is_bytewise(const Source& source) {
+  return Config::kFp8 && Config::kAnyStrides && source.bytewise;
+}
+
 // Copies the listed rows into a tile, with zeros for a null address. Eight lanes copy a slab's 128 bytes of a row.
 template <typename Config, int kRows, int kSlabs>
 HARKEN_DEVICE void gather_rows(const Source& source, const uint64_t* list, uint32_t tile) {
@@ -26,7 +31,11 @@ HARKEN_DEVICE void gather_rows(const Source& source, const uint64_t* list, uint3
     for (int i = lane / 8; i < kRows * source.slabs; i += 4) {
       const auto* from = reinterpret_cast<const uint16_t*>(list[list_index(i % kRows)]);
       const int skipped = i / kRows * kSlabColumns;
-      copy_elements(place(i), from + (column + skipped) * stride, stride, from == nullptr ? 0 : columns - skipped);
+      if (is_bytewise<Config>(source)) {
+        copy_bytes(place(i), from, source.rows, 2 * (column + skipped));
+      } else {
+        copy_elements(place(i), from + (column + skipped) * stride, stride, from == nullptr ? 0 : columns - skipped);
+      }
     }
     return;
   }

@@ -3,7 +3,8 @@
 //   warp 0       tile scheduler   claims work, and writes items            scheduler_warp.cuh
 //   warp 1       producer of Q                                             q_producer.cuh
 //   warps 2, 3   producers of K and of V                                   kv_producer.cuh
-//   the rest     consumers: warpgroups that attend, with 64 rows each      consumer.cuh or decode_consumer.cuh
+//   then         consumers: warpgroups that attend, with 64 rows each      consumer.cuh or decode_consumer.cuh
+//   last         for FP8, a warpgroup that widens K and V                  fp8.cuh
 //
 // They meet at rings of buffers in shared memory (block.cuh), each stage guarded by a `full` and an `empty` mbarrier.
 // The rings keep running from one item to the next.
@@ -11,6 +12,8 @@
 //   item_ring        guards items   written by warp 0, read by every other warp
 //   q_rings[c]       guards q       written by warp 1, read by consumer c
 //   kv_rings[0, 1]   guard k, v     written by warps 2 and 3, read by every consumer
+//
+// For FP8, warps 2 and 3 write to fp8_rings[0, 1] instead, from which the widening warps fill kv_rings.
 //
 // The producers have only 32 or 40 registers. A branch that lanes may take differently makes ptxas give up uniform
 // registers for the whole loop around it, which shows as spills there, or as R2UR between a consumer's HGMMAs. So pass
@@ -38,7 +41,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
   if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
   if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
-  if (!Config::kAnyBatch || params.even_batch.items == 0) shared.scheduler.summary.read_lengths(problem, params.group);
+  const bool widens = Config::kFp8 && warp >= 4 + Config::kConsumerWarps;
+  if (Config::kDecodes ? !widens : !Config::kAnyBatch || params.even_batch.items == 0)
+    shared.scheduler.summary.read_lengths(problem, params.group);
   if (Config::kDecodes && warp == Config::kThreads / 32 - 2) read_ahead(params);
   __syncthreads();
 
@@ -52,6 +57,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
     } else {
       KvProducer<Config>(params, shared, warp - 2).run();
     }
+  } else if (widens) {
+    Config::become_producer();
+    if constexpr (Config::kFp8) widen_keys_and_values(params, shared);
   } else {
     Config::become_consumer();
     if (problem.packed()) {
@@ -73,7 +81,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
 
 template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
-  with_index<kShapes.size()>(shape, [&](auto index) {
+  with_index<shapes_for(kInstances[kInstance].policies.storage).size()>(shape, [&](auto index) {
     using Own = Config<Dtype<kType>, index, kInstances[kInstance].policies>;
     static_assert(sizeof(Shared<Own>) <= kMaxSharedBytes);
     launch_with_shared<forward<Own>>(params, blocks, Own::kThreads, sizeof(Shared<Own>), stream);

@@ -1,5 +1,5 @@
 // The producer warps of K and of V, where the KeySource policy acts. For each key tile of an item, a warp waits for the
-// next stage of its kv_rings to be empty, and fills it: with TMA boxes where the layout allows, and otherwise by a
+// next stage of its ring to be empty, and fills it: with TMA boxes where the layout allows, and otherwise by a
 // gather.
 #pragma once
 
@@ -15,7 +15,7 @@ class KvProducer {
       : params_(params), shared_(shared), operand_(operand) {}
 
   HARKEN_DEVICE void run() {
-    if (operand_ == 0) zero_unloaded_slabs(source(), Config::kSlabs, shared_.k, sizeof shared_.k);
+    if (!Config::kFp8 && operand_ == 0) zero_unloaded_slabs(source(), Config::kSlabs, shared_.k, sizeof shared_.k);
     for (;; item_at_.advance()) {
       shared_.item_ring.wait_full(item_at_);
       const int32_t begin = uniform(item().tiles.begin);
@@ -53,7 +53,7 @@ class KvProducer {
   }
 
  private:
-  static constexpr int kMostSlabs = larger(Config::kSlabs, Config::kSlabsV);
+  static constexpr int kMostSlabs = larger(Config::kLoadSlabs, Config::kLoadSlabsV);
 
   struct Slot {
     int32_t page;
@@ -105,7 +105,8 @@ class KvProducer {
     const int32_t kv_head = uniform(item().kv_head);
 #pragma unroll
     for (int i = 0; i < Config::kKeys / 32; ++i) {
-      const uint64_t address = row_address(source().rows, slots[i].page, slots[i].row, kv_head);
+      const uint64_t address =
+          row_address(source().rows, slots[i].page, slots[i].row, kv_head, is_bytewise<Config>(source()));
       const bool live = in_use_.contains(lanes_key + 32 * i) && slots[i].page != kBadPage;
       list[list_index(lane_index()) + 32 * i] = live ? address : 0;
     }
@@ -150,7 +151,7 @@ class KvProducer {
         const uint4* row = piece_at(head, offsets[i]);
 #pragma unroll
         for (int slab = 0; slab < kMostSlabs; ++slab) {
-          if (slab >= Config::kSlabsV && operand_ == 1) continue;
+          if (slab >= Config::kLoadSlabsV && operand_ == 1) continue;
           copy_async_16(to[i % 2] + (first + i / 2 * 8) * kSlabRowBytes + slab * Config::kKeySlabBytes, row + 8 * slab,
                         slab * kSlabColumns < columns);
         }
@@ -191,20 +192,19 @@ class KvProducer {
   }
 
   HARKEN_DEVICE uint32_t slab_address(int slab) const {
-    return shared_address(operand_ == 0 ? shared_.k[at_.stage()] : shared_.v[at_.stage()]) +
-           slab * Config::kKeySlabBytes;
+    return shared_address(shared_.load_buffer(operand_, at_.stage())) + slab * Config::kKeySlabBytes;
   }
 
   HARKEN_DEVICE const Source& source() const { return params_.kv[operand_]; }
   HARKEN_DEVICE const typename Config::Item& item() const { return shared_.items[item_at_.stage()]; }
-  HARKEN_DEVICE Ring<Config::kStages>& ring() const { return shared_.kv_rings[operand_]; }
+  HARKEN_DEVICE Ring<Config::kLoadStages>& ring() const { return shared_.load_ring(operand_); }
   HARKEN_DEVICE Barrier& full() const { return ring().full[at_.stage()]; }
 
   const Params& params_;
   Shared<Config>& shared_;
   const int operand_;
   Cursor<Config::kItemStages> item_at_;
-  Cursor<Config::kStages> at_;
+  Cursor<Config::kLoadStages> at_;
   uint32_t sequence_;
   Range in_use_;
   uint32_t lanes_key_;

@@ -26,9 +26,10 @@ HARKEN_DEVICE void load_query_tile(const Params& params, const typename Config::
     for (int index = lane_index(); index < kConsumerRows; index += 32) {
       const uint32_t token = params.group.quotient(first_row + index);
       const uint32_t head = first_head + params.group.remainder(first_row + index);
-      list[list_index(index)] = token < static_cast<uint32_t>(sequence.q_len)
-                                    ? row_address(source.rows, sequence.q_page, sequence.q_begin + token, head)
-                                    : 0;
+      list[list_index(index)] =
+          token < static_cast<uint32_t>(sequence.q_len)
+              ? row_address(source.rows, sequence.q_page, sequence.q_begin + token, head, is_bytewise<Config>(source))
+              : 0;
     }
     gather_rows<Config, kConsumerRows, Config::kSlabs>(source, list, to);
     full.arrive_after_copies();
