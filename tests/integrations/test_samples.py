@@ -198,6 +198,18 @@ def test_a_cache_serves_again_once_it_is_emptied() -> None:
 
 
 @torch.no_grad()
+def test_a_graph_leaves_none_of_its_outputs_on_a_static_cache() -> None:
+    batch, model = Batch("none"), models.tiny("llama")
+    compiled, cache = torch.compile(model, backend="eager"), StaticCache(model.config, 16)
+    attributes = set(vars(cache))
+    compiled(batch.tokens, position_ids=torch.arange(15).repeat(2, 1), cache=cache)
+    assert set(vars(cache)) == attributes
+    cache.reset()
+    with pytest.raises(RuntimeError, match="several samples"):
+        batch.packed(compiled, cache=cache)
+
+
+@torch.no_grad()
 def test_a_compiled_prefill_of_whole_rows_can_be_continued() -> None:
     tokens, positions = random_tokens(2, 6), torch.arange(5).repeat(2, 1)
 

@@ -38,7 +38,11 @@ def refuse_mask(visible: Tensor, opens: Tensor) -> None:
 
 
 def mark_cache(holders: Iterable[object], opens: Tensor) -> None:
-    if (cache := _find_cache(holders)) is not None:
+    cache = _find_cache(holders)
+    if cache is not None and cache.is_compileable and is_tracing(opens):
+        # A static cache outlives a CUDA graph's outputs, so it cannot keep one.
+        _refuse_if(opens.any(), "position_ids pack several samples into a static cache; compile with a dynamic one")
+    elif cache is not None:
         setattr(cache, _PACKED, opens.any() | getattr(cache, _PACKED, False))
 
 
@@ -49,8 +53,10 @@ def refuse_continuing(arguments: Mapping[str, Any]) -> None:
     if cache is None or packed is None or (isinstance(mask, Tensor) and mask.ndim == 4):
         return
     cached, positions = cache.get_seq_length(), arguments.get("position_ids")
-    continues = packed = packed & (cached > 0)
-    setattr(cache, _PACKED, packed)
+    continues = packed.logical_and_(torch.as_tensor(cached > 0, device=packed.device))
+    if not is_tracing(packed) and not packed:
+        delattr(cache, _PACKED)
+        return
     if positions is not None:
         first, queries = positions[..., 0].to(packed.device), positions.shape[-1]
         opens = (first == 0) & (queries > 1)
