@@ -138,6 +138,14 @@ def test_rows_of_q_keep_their_own_sizes(target):
     check(target, batch)
 
 
+def test_a_result_beyond_the_type_of_out_is_not_finite(target):
+    batch = fp8_batch(target, "e4m3", [(1, 1), (40, 3)])
+    batch.v = torch.full(batch.v.shape, -448.0).to(E4M3)
+    fits = torch.finfo(target.dtype).max / 512
+    check(target, replace(batch, options=batch.options | {"v_descale": min(fits, 1e20)}))
+    assert not run(target, packed(batch) | {"v_descale": 2 * fits}).out.isfinite().any()
+
+
 def test_unused_queries(target):
     batch = fp8_batch(target, "e4m3 q", [(40, 70)] * 2, causal=True)
     result = run(target, dense(batch) | {"seqused_q": torch.tensor([40, 0])})

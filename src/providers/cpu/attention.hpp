@@ -338,7 +338,9 @@ class Attention {
       // Adding 0 gives a zero the same sign whichever hidden keys were skipped.
       Floats mean = blind ? Floats{} : load(sums + column) * unscale * normaliser + 0.0F;
       if (weight_scale_ < 1) {
-        const Floats limit = absolute(mean) < kInfinity ? splat(Out::kLargest) : splat(kInfinity);
+        // A mean of the type's own values can pass its largest only by rounding, but a descaled one truly can.
+        const Floats limit =
+            absolute(mean) < kInfinity ? splat(kIsFp8<Type> ? kInfinity : Out::kLargest) : splat(kInfinity);
         mean = maximum(-limit, -maximum(-limit, mean * -kHeadroom));
       }
       nan_unless_finite += mean * 0.0F;

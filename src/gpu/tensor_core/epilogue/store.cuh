@@ -71,9 +71,15 @@ HARKEN_DEVICE uint32_t normalised_pair(const Launch& launch, float low, float hi
   if constexpr (Limits<typename Config::Element>::kIsFp16) {
     // Rounded weights can carry a mean of the largest values past them. A true infinity becomes NaN, not finite.
     const auto normalised = [&](float sum) { return __fmaf_rn(sum, to.factor, __fmul_rn(fabsf(sum), 0)); };
-    if (Config::kFp8 && launch.problem.dtype == HARKEN_BFLOAT16)
-      return pack<Dtype<HARKEN_BFLOAT16>>(normalised(low), normalised(high));
-    return pack_finite_halves(normalised(low), normalised(high));
+    if constexpr (Config::kFp8) {
+      low = normalised(low), high = normalised(high);
+      if (launch.problem.dtype == HARKEN_BFLOAT16) return pack<Dtype<HARKEN_BFLOAT16>>(low, high);
+      // So does what a descale has carried further than rounding can: this product overflows from 66,052 on.
+      const auto checked = [](float mean) { return __fmaf_rn(__fmul_rn(mean, 0x1.fcp111F), 0, mean); };
+      return pack_finite_halves(checked(low), checked(high));
+    } else {
+      return pack_finite_halves(normalised(low), normalised(high));
+    }
   } else {
     return pack<typename Config::Element>(__fmaf_rn(low, to.factor, 0), __fmaf_rn(high, to.factor, 0));
   }
