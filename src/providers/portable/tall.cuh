@@ -20,7 +20,7 @@ class TallItem : public Attention<Type, kGroups, kTall> {
   using Values = Tile<gpu::Float32, kTileKeys / 2, kGroupColumns>;
 
  public:
-  static constexpr int kResidentBlocks = kGroups == 2 ? 2 : 3;
+  static constexpr int kResidentBlocks = kGroups == 2 || (kGroups == 4 && gpu::kIsFp8<Type>) ? 2 : 3;
 
   struct Shared {
     struct Scoring {
