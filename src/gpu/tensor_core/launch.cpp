@@ -8,7 +8,7 @@ namespace {
 EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
   if (problem.ragged()) return {};
   const Sequence sequence = dense_sequence(problem, 0);
-  const uint32_t most_keys = with_element(is_fp8(problem.fp8) ? HARKEN_FLOAT16 : problem.dtype,
+  const uint32_t most_keys = with_element(product_type(storage_of(problem), problem.dtype),
                                           [](auto type) { return Limits<decltype(type)>::kMostChunkKeys; });
   const Chunks chunks = chunks_of(problem, sequence, problem.group_size(), tiling.keys, most_keys);
   if (chunks.covering(tiles_in_use(sequence, problem.window, tiling.keys)).size() > 1) return {};

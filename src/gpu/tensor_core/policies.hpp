@@ -42,6 +42,11 @@ enum class Storage : uint8_t {
   kFp8,     // Products are in float16. The types of Q, of K and V, and of the output are read at run time.
 };
 
+// The kernel's Element, for an output of type `out`.
+constexpr harken_dtype product_type(Storage storage, harken_dtype out) {
+  return storage == Storage::kFp8 ? HARKEN_FLOAT16 : out;
+}
+
 struct Policies {
   Schedule schedule;
   KeySource keys;
@@ -58,11 +63,6 @@ struct Policies {
 
   constexpr bool is_general() const {
     return serve({Schedule::kAnyBatch, KeySource::kAnyStrides, Mask::kWindow, ScoreOps::kAll, storage});
-  }
-
-  // The kernel's Element, for an output of type `out`.
-  constexpr harken_dtype product_type(harken_dtype out) const {
-    return storage == Storage::kFp8 ? HARKEN_FLOAT16 : out;
   }
 };
 

@@ -44,7 +44,7 @@ class AmpereProvider final : public TensorCoreProvider {
     const unsigned blocks = kInstances[chosen].policies.schedule == Schedule::kEvenBatch ? items : tiling.blocks;
     with_element(problem.dtype, [&](auto type) {
       with_index<kInstances.size()>(chosen, [&](auto instance) {
-        ampere::launch_forward<kInstances[instance].policies.product_type(type), instance>(
+        ampere::launch_forward<product_type(kInstances[instance].policies.storage, type), instance>(
             choose_shape(shapes_for(needs.storage), problem), params, blocks,
             static_cast<cudaStream_t>(resources.stream));
       });

@@ -67,7 +67,7 @@ class HopperProvider final : public TensorCoreProvider {
     const auto blocks = smaller<uint32_t>(most_items, tiling.blocks);
     with_element(problem.dtype, [&](auto type) {
       with_index<kInstances.size()>(choose_instance(kInstances, params.narrowed(needs)), [&](auto instance) {
-        hopper::launch_forward<kInstances[instance].policies.product_type(type), instance>(
+        hopper::launch_forward<product_type(kInstances[instance].policies.storage, type), instance>(
             index, params, blocks, static_cast<cudaStream_t>(resources.stream));
       });
     });

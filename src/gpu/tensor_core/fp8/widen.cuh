@@ -16,11 +16,8 @@ HARKEN_DEVICE uint32_t widen_pair(uint32_t word, int pair) {
 #if __CUDA_ARCH__ >= 890
   return convert_e4m3(static_cast<uint16_t>(word >> 16 * pair));
 #else
-  // float16's exponent has one more bit. It must be clear but in a NaN, the only value whose increment carries into it.
-  const uint32_t magnitudes = tops >> 1 & 0x3f803f80;
-  const uint32_t halves = (tops & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
   static_assert(fp8_unit(HARKEN_FLOAT8_E4M3) == 256, "0x5c00 is that in float16.");
-  return multiply_halves(halves, 0x5c005c00);
+  return multiply_halves(gpu::fp8_to_halves(tops, kType), 0x5c005c00);
 #endif
 }
 
