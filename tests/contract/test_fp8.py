@@ -169,4 +169,4 @@ def test_dropout_drops_what_it_would_on_the_wide_values(trainer):
     for arguments in (call, call | wide | dict.fromkeys(batch.options)):
         torch.manual_seed(0)
         results.append(harken.flash_attn_func(**to_device(trainer, arguments)))
-    torch.testing.assert_close(*results, rtol=1e-2, atol=5e-3)
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)

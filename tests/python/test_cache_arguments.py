@@ -81,7 +81,9 @@ SCATTER_MISTAKES = {
     "key_cache has shape [2, 6, 1, 8]; expected [2, 6, 1, 4]": {"key_cache": ones(2, 6, 1, 8)},
     "key_cache has shape [2, 6, 1, 4] and strides": {"key_cache": overlapping(2, 6, 1, 4)},
     "value_cache has shape [3, 4, 1, 4]; expected [2, 6, 1, 4]": {"value_cache": ones(3, 4, 1, 4)},
-    "value_cache has dtype float16 but key_cache has": {"value_cache": ones(2, 6, 1, 4, dtype=np.float16)},
+    "value_cache has dtype float16 but key_cache has dtype float32": {
+        "value_cache": ones(2, 6, 1, 4, dtype=np.float16)
+    },
     "value_cache is read-only": {"value_cache": read_only(ones(2, 6, 1, 4))},
     "slot_mapping has shape [2, 1]; expected [tokens]": {"slot_mapping": TABLE},
     "slot_mapping is of type list": {"slot_mapping": [0, 1, 2]},
