@@ -64,8 +64,13 @@ def assert_right(target, batch, result, exact_scores=False):
         want.largest_score[:] = 0
     rows = len(batch.q)
     assert (result.out.dtype, result.lse.dtype) == (target.dtype, torch.float32)
-    _assert_within("out", batch, accuracy.out_shares(result.out[:rows].double().numpy(), want, target.dtype_name))
-    _assert_within("lse", batch, accuracy.lse_shares(result.lse[:rows].numpy(), want.lse))
+    dtype, score_error = target.dtype_name, 0.0
+    if accuracy.has_fp8_products(target.provider, batch.q.element_size() == 1, batch.options.get("invariance")):
+        q, k = (_stood_for(batch, name).numpy() for name in "qk")
+        dtype = accuracy.FP8_PRODUCTS
+        score_error = 0.0 if exact_scores else accuracy.fp8_score_error(q, k, batch.options.get("softmax_scale"))
+    _assert_within("out", batch, accuracy.out_shares(result.out[:rows].double().numpy(), want, dtype))
+    _assert_within("lse", batch, accuracy.lse_shares(result.lse[:rows].numpy(), want.lse, score_error))
     assert not result.out[:rows][torch.from_numpy(want.lse == -INF)].any(), "a row that sees no key is not zero"
     assert not result.out[rows:].any(), "padding is not zero"
     assert (result.lse[rows:] == -INF).all(), "the lse of padding is not -inf"

@@ -7,7 +7,7 @@ import torch
 
 import harken
 from contract.caches import contiguous_cache, paged_cache
-from contract.calls import dense, every_option, launch, packed, paged, run, seeded, to_device
+from contract.calls import dense, every_option, launch, packed, paged, run, seeded, sinks, to_device
 from contract.formula import check
 from contract.fp8 import E4M3, E5M2, KINDS, fp8_batch, rounded
 
@@ -91,6 +91,28 @@ def test_a_sequence_has_the_same_bits_in_any_batch(target, kind, dim):
         assert run(target, paged(batch.select([index]))).same_bits(together.rows(batch.q_rows(index)))
 
 
+@pytest.mark.parametrize(
+    ("kind", "heads", "dims"),
+    [
+        ("e4m3", (4, 2), (128, 128)),
+        ("e5m2", (5, 1), (48, 64)),
+        ("e4m3", (8, 1), (256, 144)),
+        ("e5m2", (3, 3), (80, 256)),
+    ],
+    ids=str,
+)
+def test_decodes_have_the_same_bits_beside_a_prefill(target, kind, heads, dims):
+    """Alone, with a few more rows and beside a prefill, they take three kernels."""
+    group = heads[0] // heads[1]
+    lengths = [(1, 1400), (16 // group, 700), (1, 3), (1, 0), (16 // group + 1, 300), (70, 90)]
+    batch = fp8_batch(target, kind, lengths, heads, dims, causal=True, learnable_sink=sinks(heads[0]))
+    together = check(target, batch, paged(batch))
+    for count in (1, 4, 5):
+        some = batch.select(list(range(count)))
+        assert run(target, paged(some)).same_bits(together.rows(slice(len(some.q))))
+    assert run(target, paged(batch) | {"max_seqlen_q": 1}).same_bits(together)
+
+
 @every_kind
 def test_a_decode_step_has_the_bits_of_its_prefill(target, kind):
     batch = fp8_batch(target, kind, [(40, 2100)], (2, 1), causal=True, invariance="token")
@@ -160,12 +182,16 @@ def test_out_is_bfloat16_for_an_fp8_q_unless_it_is_given(target):
     torch.testing.assert_close(allocated, given.bfloat16())
 
 
-def test_dropout_drops_what_it_would_on_the_wide_values(trainer):
-    batch = fp8_batch(trainer, "e4m3 q", [(20, 150)])
+@pytest.mark.parametrize("kind", ["e4m3", "e4m3 q"])
+def test_dropout_drops_what_it_would_on_the_wide_values(trainer, kind):
+    batch = fp8_batch(trainer, kind, [(20, 150)])
+    if kind == "e4m3 q":  # Equal weights, which FP8 products do not round.
+        batch.q = torch.zeros_like(batch.q)
     call, results = dense(batch) | {"dropout_p": 0.5, "return_attn_probs": not trainer.on_gpu}, []
     # With powers of two, the wide values are exact in 16 bits.
-    call |= {"q_descale": 2.0**-1, "k_descale": 2.0**-5, "v_descale": 2.0**3}
-    wide = {name: (call[name].float() * call[f"{name}_descale"]).to(trainer.dtype) for name in "qkv"} | {"out": None}
+    descales = {"q_descale": 2.0**-1, "k_descale": 2.0**-5, "v_descale": 2.0**3}
+    call |= {name: descales[name] for name in batch.options}
+    wide = {x: (call[x].float() * call.get(f"{x}_descale", 1)).to(trainer.dtype) for x in "qkv"} | {"out": None}
     for arguments in (call, call | wide | dict.fromkeys(batch.options)):
         torch.manual_seed(0)
         results.append(harken.flash_attn_func(**to_device(trainer, arguments)))

@@ -27,6 +27,7 @@ std::string instance_for(const Problem& problem, Schedule schedule, const Dropou
 TEST(Instances, CommonCallsTakeTheSmallKernels) {
   Problem problem = aligned_problem();
   problem.window.right = 0;
+  EXPECT_EQ(instance_for(problem, Schedule::kNarrowDecode), "decode");
   EXPECT_EQ(instance_for(problem, Schedule::kDecode), "decode");
   EXPECT_EQ(instance_for(problem, Schedule::kVarlen), "varlen");
   EXPECT_EQ(instance_for(problem, Schedule::kEvenBatch), "any_batch");
@@ -53,6 +54,7 @@ TEST(Instances, RareCallsTakeTheGeneralOne) {
 TEST(Instances, Fp8CallsTakeTheirOwn) {
   Problem problem = aligned_problem();
   problem.fp8 = HARKEN_FLOAT8_E4M3;
+  EXPECT_EQ(instance_for(problem, Schedule::kNarrowDecode), "fp8_narrow_decode");
   EXPECT_EQ(instance_for(problem, Schedule::kDecode), "fp8_decode");
   EXPECT_EQ(instance_for(problem, Schedule::kVarlen), "fp8_any_batch");
   problem.k.columns = 72;  // Aligned in 16 bits, but not in 8.

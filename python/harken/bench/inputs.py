@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harken.bench.cases import Case
-from harken.check.accuracy import Expected, worst_out_share
+from harken.check.accuracy import FP8_PRODUCTS, Expected, worst_out_share
 
 SAMPLED_ROWS = 30  # Of each sampled sequence, beside its first and last.
 MODEL_CONTEXT = 131_072
@@ -112,7 +112,7 @@ class Sample:
             keys = slice(k_starts[sequence], k_starts[sequence + 1])
             rows.append(q_starts[sequence] + queries)
             terms.append(_attend(q[rows[-1]], k[keys], v[keys], queries + k_len - q_len, inputs))
-        self._q, self._dtype = inputs.q, case.dtype
+        self._q, self._dtype = inputs.q, FP8_PRODUCTS if case.q_dtype else case.dtype
         self._rows = torch.cat(rows)
         self._expected = Expected(*(torch.cat(term).cpu().numpy() for term in zip(*terms, strict=True)))
 

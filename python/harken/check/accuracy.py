@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-EPSILON = {"bfloat16": 1e-2, "float16": 1.5e-3, "float32": 5e-5}
+FP8_PRODUCTS = "FP8 products"  # It stands for the type in the bound of a call that has them.
+EPSILON = {"bfloat16": 1e-2, "float16": 1.5e-3, "float32": 5e-5, FP8_PRODUCTS: 6e-2}
 # The step between a type's tiniest values. Kernels may flush the subnormals of the two wide-ranged types.
-SMALLEST_STEP = {"bfloat16": 2.0**-126, "float16": 2.0**-24, "float32": 2.0**-126}
+SMALLEST_STEP = {"bfloat16": 2.0**-126, "float16": 2.0**-24, "float32": 2.0**-126, FP8_PRODUCTS: 2.0**-24}
 LARGE_SCORE = 100.0
 
 
@@ -35,6 +36,17 @@ def float16_underflow(weights: Floats, value_norms: Floats) -> Floats:
     return np.asarray((lost * value_norms).sum(axis=-1))
 
 
+def has_fp8_products(provider: str, has_fp8_q: bool, invariance: str = "batch") -> bool:
+    return provider == "hopper" and has_fp8_q and invariance != "token"
+
+
+def fp8_score_error(q: ArrayLike, k: ArrayLike, scale: float | None) -> float:
+    """The most that FP8 products can move any score of these rows. Each of its D terms is cut to 14 bits of the sum."""
+    q_norm, k_norm = (np.linalg.norm(np.asarray(x, np.float64), axis=-1).max(initial=0.0) for x in (q, k))
+    head_dim = np.shape(q)[-1]
+    return float(head_dim * 2.0**-13 * abs(head_dim**-0.5 if scale is None else scale) * q_norm * k_norm)
+
+
 def row_bounds(expected: Expected, dtype: str) -> Floats:
     """The largest error norm allowed for each row and head, for inputs of the named type."""
     epsilon = EPSILON[dtype] * np.maximum(1.0, expected.largest_score / LARGE_SCORE)
@@ -48,11 +60,11 @@ def out_shares(out: ArrayLike, expected: Expected, dtype: str) -> Floats:
     return _nan_is_infinite(error / row_bounds(expected, dtype))
 
 
-def lse_shares(lse: ArrayLike, expected_lse: Floats) -> Floats:
+def lse_shares(lse: ArrayLike, expected_lse: Floats, score_error: float = 0.0) -> Floats:
     """Each log-sum-exp's error as a share of its bound. Only -inf matches -inf."""
     actual = _as_float64(lse, expected_lse.shape)
     with np.errstate(invalid="ignore"):
-        shares = np.abs(actual - expected_lse) / (5e-3 + 1e-4 * np.abs(expected_lse))
+        shares = np.abs(actual - expected_lse) / (5e-3 + 1e-4 * np.abs(expected_lse) + score_error)
     return _nan_is_infinite(np.where(actual == expected_lse, 0.0, shares))
 
 
@@ -60,8 +72,8 @@ def worst_out_share(out: ArrayLike, expected: Expected, dtype: str) -> float:
     return float(out_shares(out, expected, dtype).max(initial=0.0))
 
 
-def worst_lse_share(lse: ArrayLike, expected_lse: Floats) -> float:
-    return float(lse_shares(lse, expected_lse).max(initial=0.0))
+def worst_lse_share(lse: ArrayLike, expected_lse: Floats, score_error: float = 0.0) -> float:
+    return float(lse_shares(lse, expected_lse, score_error).max(initial=0.0))
 
 
 def _as_float64(actual: ArrayLike, shape: tuple[int, ...]) -> Floats:

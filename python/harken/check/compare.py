@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import harken
-from harken.check.accuracy import Expected, out_shares, row_bounds, worst_lse_share
+from harken.check.accuracy import (
+    FP8_PRODUCTS,
+    Expected,
+    fp8_score_error,
+    has_fp8_products,
+    out_shares,
+    row_bounds,
+    worst_lse_share,
+)
 from harken.check.memory import memory_for
 from harken.check.problem import PACKED, Array, Layout, Problem
 
@@ -43,7 +51,7 @@ def compare(problem: Problem, providers: Sequence[str], seed: int) -> Iterator[O
         for layout in problem.layouts:
             outcome = Outcome(problem.name, provider, problem.dtype, layout.name)
             try:
-                yield _measure(outcome, *_run(problem, layout, provider, seed), expected)
+                yield _measure(outcome, problem, *_run(problem, layout, provider, seed), expected)
             except harken.Error as error:
                 if not (isinstance(error, harken.Unsupported) and _may_refuse(provider, problem)):
                     yield replace(outcome, failure=f"{type(error).__name__}: {error}")
@@ -70,14 +78,18 @@ def _run(problem: Problem, layout: Layout, provider: str, seed: int) -> tuple[Ar
     return out, memory.fetch(result[1]).swapaxes(-1, -2).reshape(out.shape[:2]) if memory.has_lse else None
 
 
-def _measure(outcome: Outcome, out: Array, lse: Array | None, expected: Expected) -> Outcome:
-    shares = out_shares(out, expected, outcome.dtype)
+def _measure(outcome: Outcome, problem: Problem, out: Array, lse: Array | None, expected: Expected) -> Outcome:
+    dtype, score_error = outcome.dtype, 0.0
+    if has_fp8_products(outcome.provider, problem.q.itemsize == 1):
+        wide = problem.widened()
+        dtype, score_error = FP8_PRODUCTS, fp8_score_error(wide.q, wide.k, wide.options.get("softmax_scale"))
+    shares = out_shares(out, expected, dtype)
     row, head = np.unravel_index(shares.argmax(), shares.shape)
     return replace(
         outcome,
         share=float(shares[row, head]),
         error=float(np.linalg.norm(out[row, head].astype(np.float64) - expected.out[row, head])),
-        bound=float(row_bounds(expected, outcome.dtype)[row, head]),
+        bound=float(row_bounds(expected, dtype)[row, head]),
         where=f"row {row}, head {head}",
-        lse_share=None if lse is None else worst_lse_share(lse, expected.lse),
+        lse_share=None if lse is None else worst_lse_share(lse, expected.lse, score_error),
     )

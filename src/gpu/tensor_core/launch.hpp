@@ -14,6 +14,7 @@ namespace harken::tensor_core {
 
 // An item's rows are cut into subtiles. Four warps, a warpgroup, work on one, with 16 rows each.
 inline constexpr int kSubtileRows = 64;
+inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupThreads = 128;
 
 // A tile in shared memory is a row of slabs, each 64 columns (128 bytes) wide and as high as the tile. A row's eight
@@ -21,7 +22,7 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kSlabColumns = 64;
 inline constexpr int kSlabRowBytes = 128;
 static_assert(kSlabRowBytes == kSlabColumns * sizeof(uint16_t) && kSlabRowBytes == 8 * kWideBytes);
-static_assert(kSubtileRows == kWarpgroupThreads / 32 * 16 && kSubtileRows % kPartialRows == 0);
+static_assert(kSubtileRows == kWarpgroupThreads / 32 * kWarpRows && kSubtileRows % kPartialRows == 0);
 
 // An FP8 row takes half as many until it is widened.
 HARKEN_HOST_DEVICE constexpr int fp8_slabs(int columns) { return divide_up(columns, 2 * kSlabColumns); }

@@ -31,20 +31,22 @@ enum class ScoreOps : uint8_t {
 };
 
 enum class Schedule : uint8_t {
-  kEvenBatch,  // Equal dense sequences of one chunk each, whose items the host can number.
-  kDecode,     // Up to kKeptSequences sequences of few rows. It serves any lengths, but slowly, and cannot train.
-  kVarlen,     // Up to kKeptSequences sequences of any lengths.
+  kEvenBatch,     // Equal dense sequences of one chunk each, whose items the host can number.
+  kNarrowDecode,  // As the next, for units of up to kWarpRows rows.
+  kDecode,        // Up to kKeptSequences sequences of few rows. It serves any lengths, but slowly, and cannot train.
+  kVarlen,        // Up to kKeptSequences sequences of any lengths.
   kAnyBatch,
 };
 
 enum class Storage : uint8_t {
-  k16Bits,  // Q, K, V and the output have the type of the products.
-  kFp8,     // Products are in float16. The types of Q, of K and V, and of the output are read at run time.
+  k16Bits,       // Q, K, V and the output have the type of the products.
+  kFp8,          // Products are in float16. The types of Q, of K and V, and of the output are read at run time.
+  kFp8Products,  // Q, K and V are e4m3, and so are the products.
 };
 
-// The kernel's Element, for an output of type `out`.
+// The kernel's Element, for an output of type `out`. FP8 products take only float16's limits from it.
 constexpr harken_dtype product_type(Storage storage, harken_dtype out) {
-  return storage == Storage::kFp8 ? HARKEN_FLOAT16 : out;
+  return storage == Storage::k16Bits ? out : HARKEN_FLOAT16;
 }
 
 struct Policies {
@@ -56,10 +58,12 @@ struct Policies {
 
   constexpr bool serve(const Policies& needs) const {
     const bool has_schedule = schedule == needs.schedule || schedule == Schedule::kAnyBatch ||
-                              (schedule == Schedule::kVarlen && needs.schedule == Schedule::kDecode);
+                              (schedule > needs.schedule && needs.schedule != Schedule::kEvenBatch);
     return storage == needs.storage && has_schedule && keys >= needs.keys && mask >= needs.mask &&
            scores >= needs.scores;
   }
+
+  constexpr bool decodes() const { return schedule == Schedule::kNarrowDecode || schedule == Schedule::kDecode; }
 
   constexpr bool is_general() const {
     return serve({Schedule::kAnyBatch, KeySource::kAnyStrides, Mask::kWindow, ScoreOps::kAll, storage});
@@ -68,8 +72,8 @@ struct Policies {
 
 inline constexpr Policies kGeneral = {Schedule::kAnyBatch, KeySource::kAnyStrides, Mask::kWindow, ScoreOps::kAll};
 
-constexpr Policies for_fp8(Policies policies) {
-  policies.storage = Storage::kFp8;
+constexpr Policies for_fp8(Policies policies, Storage storage = Storage::kFp8) {
+  policies.storage = storage;
   return policies;
 }
 
@@ -92,8 +96,10 @@ constexpr size_t choose_instance(const std::array<Instance, kCount>& instances, 
 template <Policies kPolicies>
 struct PolicyConfig {
   static constexpr Schedule kSchedule = kPolicies.schedule;
-  static constexpr bool kFp8 = kPolicies.storage == Storage::kFp8;
-  static constexpr bool kMayTrain = kSchedule != Schedule::kDecode && !kFp8;
+  static constexpr bool kFp8 = kPolicies.storage != Storage::k16Bits;
+  static constexpr bool kFp8Products = kPolicies.storage == Storage::kFp8Products;
+  static constexpr bool kIsNarrow = kSchedule == Schedule::kNarrowDecode;
+  static constexpr bool kMayTrain = !kPolicies.decodes() && !kFp8;
   static constexpr bool kAnyStrides = kPolicies.keys == KeySource::kAnyStrides;
   static constexpr bool kHasSoftcapAndAlibi = kPolicies.scores >= ScoreOps::kSoftcapAndAlibi;
   static constexpr bool kHasAllScoreOps = kPolicies.scores == ScoreOps::kAll;

@@ -96,11 +96,21 @@ HARKEN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
   return a;
 }
 
-// To a pair of float16. From sm_89 on.
-HARKEN_DEVICE uint32_t convert_e4m3(uint16_t pair) {
-  uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+// To two pairs of float16. From sm_89 on. A shift in place of the move would cost an instruction.
+HARKEN_DEVICE uint2 convert_e4m3(uint32_t word) {
+  uint2 halves;
+  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\ncvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, "
+      "high;\n}"
+      : "=r"(halves.x), "=r"(halves.y)
+      : "r"(word));
   return halves;
+}
+
+// From sm_89 on.
+HARKEN_DEVICE uint32_t pack_e4m3(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 // One instruction, where the compiler would spend four.

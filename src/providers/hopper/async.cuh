@@ -110,11 +110,17 @@ struct Ring {
     }
   }
 
-  // Returns at once in the first round.
-  HARKEN_DEVICE void wait_empty(Cursor<kStages> at) { empty[at.stage()].wait(at.parity() ^ 1); }
-  HARKEN_DEVICE void wait_full(Cursor<kStages> at) { full[at.stage()].wait(at.parity()); }
-  HARKEN_DEVICE void release(Cursor<kStages> at) { empty[at.stage()].arrive(); }
+  // Its warps may agree on a cursor that leaves the last stages unused. wait_empty returns at once in the first round.
+  HARKEN_DEVICE void wait_empty(auto at) { empty[at.stage()].wait(at.parity() ^ 1); }
+  HARKEN_DEVICE void wait_full(auto at) { full[at.stage()].wait(at.parity()); }
+  HARKEN_DEVICE void release(auto at) { empty[at.stage()].arrive(); }
 };
+
+// Lets go of a stage, and moves on to the next.
+HARKEN_DEVICE void release(auto& ring, auto& at) {
+  ring.release(at);
+  at.advance();
+}
 
 // Orders ordinary accesses to shared memory, cp.async among them, with those of box copies and wgmma.
 HARKEN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -26,6 +26,8 @@ struct Shape {
   int stages;     // Buffers for K, and as many for V.
   int query_stages;
   int fp8_stages = 0;  // More buffers for K and for V, where they wait to be widened.
+  int turns = 1;       // TUNE
+  int running = 2;     // TUNE
 
   constexpr int rows() const { return consumers * kConsumerRows; }
 };
@@ -53,7 +55,16 @@ inline constexpr std::array kFp8Shapes = {
     Shape{256, 256, 64, 1, 2, 1, 1},
 };
 
+inline constexpr std::array kFp8ProductShapes = {
+    Shape{64, 64, 128, 3, 4, 2},
+#ifndef HARKEN_SMOKE
+    Shape{128, 128, 128, 3, 4, 2, 0, 1, 1},
+#endif
+    Shape{256, 256, 128, 2, 2, 1, 0, 1, 2},
+};
+
 constexpr std::span<const Shape> shapes_for(Storage storage) {
+  if (storage == Storage::kFp8Products) return kFp8ProductShapes;
   return storage == Storage::kFp8 ? std::span<const Shape>(kFp8Shapes) : kShapes;
 }
 
@@ -75,10 +86,16 @@ inline constexpr std::array kInstances = {
     Instance{"any_batch_score_ops",
              {Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kSoftcapAndAlibi}},
     Instance{"general", kGeneral},
-    // For FP8, the two that engines use most.
+    // With an FP8 cache: most decodes, which need no widening warps.
+    Instance{"fp8_narrow_decode", for_fp8({Schedule::kNarrowDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale})},
+    // Decodes of more rows, as in speculation.
     Instance{"fp8_decode", for_fp8({Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale})},
     Instance{"fp8_any_batch", for_fp8({Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale})},
     Instance{"fp8_general", for_fp8(kGeneral)},
+    // For an FP8 q. It keeps the third consumer.
+    Instance{"fp8_products", for_fp8({Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale},
+                                     Storage::kFp8Products)},
+    Instance{"fp8_products_general", for_fp8(kGeneral, Storage::kFp8Products)},
 };
 static_assert(choose_instance(kInstances, kGeneral) < choose_instance(kInstances, for_fp8(kGeneral)));
 
@@ -86,6 +103,11 @@ constexpr Shape shape_of(size_t index, const Policies& policies) {
   Shape shape = shapes_for(policies.storage)[index];
   // A third consumer would leave the general kernel's producers too few registers.
   if (policies.is_general()) shape.consumers = smaller(shape.consumers, 2);
+  if (policies.schedule == Schedule::kNarrowDecode) {
+    shape.consumers = shape.query_stages = 1;
+    shape.stages = shape.head_dim == kSlabColumns ? 5 : 4;
+    shape.fp8_stages = 0;
+  }
   if (policies.schedule == Schedule::kDecode) {
     shape.consumers = 1;
     shape.stages = smaller(shape.stages, 3);  // With more loads under way, memory is slower.

@@ -81,11 +81,11 @@ ReadAhead plan_read_ahead(const Problem& problem) {
 }
 
 // The hint, and the guess that no sequence is empty, only choose between kernels that give the same bits.
-bool seems_to_decode(const Problem& problem) {
+bool seems_to_decode(const Problem& problem, uint32_t most_rows = kMostDecodeRows) {
   int64_t most_queries = problem.q.rows;
   if (problem.packed()) most_queries -= smaller(problem.sequences, problem.q.rows) - 1;
   if (problem.max_seqlen_q > 0) most_queries = smaller<int64_t>(most_queries, problem.max_seqlen_q);
-  return most_queries * problem.group_size() <= kMostDecodeRows;
+  return most_queries * problem.group_size() <= most_rows;
 }
 
 }  // namespace
@@ -105,6 +105,8 @@ Policies Params::narrowed(Policies needs) const {
   } else if (problem.sequences <= kKeptSequences) {
     needs.schedule =
         seems_to_decode(problem) && problem.out_remainder == nullptr ? Schedule::kDecode : Schedule::kVarlen;
+    if (needs.schedule == Schedule::kDecode && seems_to_decode(problem, kWarpRows) && !problem.q_is_fp8)
+      needs.schedule = Schedule::kNarrowDecode;
   }
   return needs;
 }

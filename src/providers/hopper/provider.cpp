@@ -13,6 +13,12 @@ Tiling tiling_of(const Shape& shape, const Problem& problem) {
   return {shape.rows(), shape.keys, shape.head_dim_v, gpu::gpus()[problem.device.index].multiprocessors};
 }
 
+// The contract keeps FP8 products from calls with token invariance.
+Storage own_storage(const Problem& problem) {
+  return problem.q_is_fp8 && problem.invariance != HARKEN_INVARIANCE_TOKEN ? Storage::kFp8Products
+                                                                           : storage_of(problem);
+}
+
 // The kernel for few keys loads every slab of a tile, by TMA alone.
 bool suits_short(const Problem& problem, const ShortShape& shape, int multiprocessors) {
   if (problem.ragged() || kConsumerRows % problem.group_size() != 0 ||
@@ -48,13 +54,14 @@ class HopperProvider final : public TensorCoreProvider {
 
   // No instance has larger tiles than these.
   size_t workspace_bytes(const Problem& problem) const override {
-    const auto shapes = shapes_for(storage_of(problem));
+    const auto shapes = shapes_for(own_storage(problem));
     return tensor_core::workspace_bytes(problem, tiling_of(shapes[choose_shape(shapes, problem)], problem));
   }
 
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
-    const Policies needs = policies_needed(problem, dropout);
+    Policies needs = policies_needed(problem, dropout);
+    needs.storage = own_storage(problem);
     const size_t index = choose_shape(shapes_for(needs.storage), problem);
     if (kShortPolicies.serve({Schedule::kEvenBatch, needs.keys, needs.mask, needs.scores, needs.storage}) &&
         try_short(problem, kShapes[index], resources)) {

@@ -1,4 +1,4 @@
-// Warpgroup matrix products: 64 rows by N columns, 16 deep, on tiles in the 128-byte swizzle.
+// Warpgroup matrix products: 64 rows by N columns, 32 bytes deep, on tiles in the 128-byte swizzle.
 #pragma once
 
 #include "gpu/tensor_core/launch.hpp"
@@ -49,20 +49,25 @@ HARKEN_DEVICE void pin(uint32_t (&values)[kCount]) {
                          ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133"
 
 // The descriptors' fixed half: 1,024 bytes between groups of 8 rows, and the 128-byte swizzle.
-#define HARKEN_WGMMA(N, TYPE, OPERANDS)                                                              \
+#define HARKEN_WGMMA(N, K, TYPE, OPERANDS)                                                           \
   asm volatile("{\n.reg .pred add;\n.reg .b64 a, b;\nsetp.ne.b32 add, %5, 0;\n"                      \
                "mov.b64 a, {%0, 0x40000040};\nmov.b64 b, {%4, 0x40000040};\n"                        \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                       \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k" #K ".f32." TYPE "." TYPE                   \
                " {" HARKEN_NAMES_##N "}, " OPERANDS ";\n}"                                           \
                : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+r"(b), "+r"(add), HARKEN_VALUES_##N)
 #define HARKEN_WGMMA_OF_TYPE(N, TYPE)                                                                \
-  if constexpr (kForm == Form::kQueriesByKeys) HARKEN_WGMMA(N, TYPE, "a, b, add, 1, 1, 0, 0");       \
-  else if constexpr (kForm == Form::kTransposeByValues) HARKEN_WGMMA(N, TYPE, "a, b, add, 1, 1, 1, 1"); \
-  else HARKEN_WGMMA(N, TYPE, "{%0, %1, %2, %3}, b, add, 1, 1, 1")
+  if constexpr (kForm == Form::kQueriesByKeys) HARKEN_WGMMA(N, 16, TYPE, "a, b, add, 1, 1, 0, 0");   \
+  else if constexpr (kForm == Form::kTransposeByValues) HARKEN_WGMMA(N, 16, TYPE, "a, b, add, 1, 1, 1, 1"); \
+  else HARKEN_WGMMA(N, 16, TYPE, "{%0, %1, %2, %3}, b, add, 1, 1, 1")
+#define HARKEN_WGMMA_OF_E4M3(N)                                                                      \
+  static_assert(kForm == Form::kQueriesByKeys || kForm == Form::kWeightsByRows);                     \
+  if constexpr (kForm == Form::kQueriesByKeys) HARKEN_WGMMA(N, 32, "e4m3", "a, b, add, 1, 1");       \
+  else HARKEN_WGMMA(N, 32, "e4m3", "{%0, %1, %2, %3}, b, add, 1, 1")
 #define HARKEN_DEFINE_WGMMA(N)                                                                       \
   template <typename Element, Form kForm>                                                            \
   HARKEN_DEVICE void wgmma(float (&d)[N / 2], uint4 a, uint32_t b, uint32_t add) {                   \
-    if constexpr (Limits<Element>::kIsFp16) { HARKEN_WGMMA_OF_TYPE(N, "f16"); }               \
+    if constexpr (Element::value == HARKEN_FLOAT8_E4M3) { HARKEN_WGMMA_OF_E4M3(N); }                 \
+    else if constexpr (Limits<Element>::kIsFp16) { HARKEN_WGMMA_OF_TYPE(N, "f16"); }                 \
     else { HARKEN_WGMMA_OF_TYPE(N, "bf16"); }                                                        \
   }
 // clang-format on
@@ -71,6 +76,7 @@ enum class Form {
   kQueriesByKeys,      // a.x and b describe tiles whose rows run along the depth.
   kWeightsByValues,    // a is a fragment in registers, and b describes a tile whose columns run along the depth.
   kTransposeByValues,  // a.x and b describe tiles whose columns run along the depth.
+  kWeightsByRows,      // For FP8 alone: a is a fragment, and b describes a tile whose rows run along the depth.
 };
 
 // d = a * b, plus d if `add`.
@@ -80,16 +86,17 @@ HARKEN_DEFINE_WGMMA(128)
 HARKEN_DEFINE_WGMMA(192)
 HARKEN_DEFINE_WGMMA(256)
 
-// These two start a whole product as one group, on tiles in slabs at the given shared addresses.
+// These start a whole product as one group, on tiles in slabs at the given shared addresses.
 
 // d = a times the transpose of b, over their first kDepth columns.
 template <typename Element, int kDepth, int kCount>
 HARKEN_DEVICE void start_rows_by_rows(float (&d)[kCount], uint32_t a, int a_slab_bytes, uint32_t b, int b_slab_bytes) {
-  static_assert(kDepth % 16 == 0);
+  constexpr int kStepColumns = Element::value == HARKEN_FLOAT8_E4M3 ? 32 : 16;
+  static_assert(kDepth % kStepColumns == 0);
   const uint32_t first_a = descriptor(a, 0), first_b = descriptor(b, 0);
   wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
+  for (int step = 0; step < kDepth / kStepColumns; ++step) {
     const auto skip = [=](int slab_bytes) { return (step / 4 * slab_bytes + step % 4 * 32) / 16; };
     wgmma<Element, Form::kQueriesByKeys>(d, {first_a + skip(a_slab_bytes), 0, 0, 0}, first_b + skip(b_slab_bytes),
                                          step > 0);
@@ -111,6 +118,20 @@ HARKEN_DEVICE void start_registers_by_tile(float (&d)[kCount], uint32_t (&a)[kPa
     const uint32_t* own = a + 4 * step;
     wgmma<Element, Form::kWeightsByValues>(d, {own[0], own[1], own[2], own[3]}, first_b + step * kSlabRowBytes,
                                            step > 0 || adds);
+  }
+  wgmma_commit();
+}
+
+// d = a times the transpose of b, in e4m3, where a is in registers and b is one slab.
+template <int kCount>
+HARKEN_DEVICE void start_registers_by_rows(float (&d)[kCount], const uint32_t (&a)[kSlabRowBytes / 8], uint32_t b) {
+  const uint32_t first_b = descriptor(b, 0);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kSlabRowBytes / 32; ++step) {
+    const uint32_t* own = a + 4 * step;
+    wgmma<Dtype<HARKEN_FLOAT8_E4M3>, Form::kWeightsByRows>(d, {own[0], own[1], own[2], own[3]}, first_b + 2 * step,
+                                                           step > 0);
   }
   wgmma_commit();
 }

@@ -9,6 +9,13 @@
 
 namespace harken::tensor_core {
 
+template <typename Config>
+HARKEN_DEVICE float score_descale(const Subtile<Config>& rows) {
+  const Problem& problem = rows.launch.problem;
+  const int32_t sequence = rows.item.sequence.index, kv_head = rows.item.kv_head;
+  return __fmul_rn(problem.q_descale.at(sequence, kv_head), problem.k_descale.at(sequence, kv_head));
+}
+
 // Of a lane's two rows.
 class ScoreUnits {
  public:
@@ -26,11 +33,25 @@ class ScoreUnits {
     return units;
   }
 
+  // The same by a warp, for 16-bit rows in the fragments of a product.
+  template <int kSteps>
+  static HARKEN_DEVICE ScoreUnits convert_queries(const Problem& problem, uint4 (&fragments)[kSteps]) {
+    ScoreUnits units;
+    if (problem.dtype != HARKEN_BFLOAT16) return units;
+    RowRange rows[2];
+#pragma unroll
+    for (const auto [x, y, z, w] : fragments) rows[0].add(x), rows[1].add(y), rows[0].add(z), rows[1].add(w);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) units.units_[row] = rows[row].settle();
+#pragma unroll
+    for (auto& [x, y, z, w] : fragments)
+      x = rows[0].converted(x), y = rows[1].converted(y), z = rows[0].converted(z), w = rows[1].converted(w);
+    return units;
+  }
+
   template <typename Config>
   HARKEN_DEVICE void add_descales(const Subtile<Config>& rows) {
-    const Problem& problem = rows.launch.problem;
-    const int32_t sequence = rows.item.sequence.index, kv_head = rows.item.kv_head;
-    const float descale = __fmul_rn(problem.q_descale.at(sequence, kv_head), problem.k_descale.at(sequence, kv_head));
+    const float descale = score_descale(rows);
 #pragma unroll
     for (float& unit : units_) unit = __fmul_rn(unit, descale);
   }
@@ -42,7 +63,32 @@ class ScoreUnits {
   }
 
  private:
-  // By a row's four lanes. Returns what a converted element must be multiplied by.
+  // Converts the pairs of one bfloat16 row, once its four lanes have added them all and settled.
+  class RowRange {
+   public:
+    HARKEN_DEVICE void add(uint32_t pair) {
+      const auto [low, high] = unpack<Dtype<HARKEN_BFLOAT16>>(pair);
+      largest_ = fmaxf(largest_, fmaxf(fabsf(low), fabsf(high)));
+    }
+
+    // Returns what a converted element must be multiplied by.
+    HARKEN_DEVICE float settle() {
+      constexpr uint32_t kBias = 127, kTop = 14;
+      const uint32_t unit_exponent = (__float_as_uint(max_over_row(largest_)) >> 23) - kTop;
+      factor_ = __uint_as_float((2 * kBias - unit_exponent) << 23);
+      return __uint_as_float(unit_exponent << 23);
+    }
+
+    HARKEN_DEVICE uint32_t converted(uint32_t pair) const {
+      const auto [low, high] = unpack<Dtype<HARKEN_BFLOAT16>>(pair);
+      return pack<Dtype<HARKEN_FLOAT16>>(__fmul_rn(low, factor_), __fmul_rn(high, factor_));
+    }
+
+   private:
+    float largest_ = 0x1p-112F;  // So that both factors are normal numbers.
+    float factor_;
+  };
+
   template <int kSlabs>
   static HARKEN_DEVICE float convert_row(uint32_t row) {
     // The order of a row's pieces does not matter here. The lanes of two rows together meet every bank once.
@@ -50,27 +96,19 @@ class ScoreUnits {
     const auto piece = [=](int i) {
       return (first ^ i % 2 * kSlabRowBytes / 2) + i / 2 * kSubtileRows * kSlabRowBytes;
     };
-    const auto as_floats = [](uint32_t pair) { return unpack<Dtype<HARKEN_BFLOAT16>>(pair); };
-    float largest = 0x1p-112F;  // So that both factors are normal numbers.
+    RowRange range;
 #pragma unroll 2
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const auto [x, y, z, w] = load_shared_16(piece(i));
-#pragma unroll
-      for (const float2 pair : {as_floats(x), as_floats(y), as_floats(z), as_floats(w)})
-        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      range.add(x), range.add(y), range.add(z), range.add(w);
     }
-    constexpr uint32_t kBias = 127, kTop = 14;
-    const uint32_t unit_exponent = (__float_as_uint(max_over_row(largest)) >> 23) - kTop;
-    const float factor = __uint_as_float((2 * kBias - unit_exponent) << 23);
-    const auto converted = [=](uint32_t pair) {
-      return pack<Dtype<HARKEN_FLOAT16>>(__fmul_rn(as_floats(pair).x, factor), __fmul_rn(as_floats(pair).y, factor));
-    };
+    const float unit = range.settle();
 #pragma unroll 2
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const auto [x, y, z, w] = load_shared_16(piece(i));
-      store_shared_16(piece(i), {converted(x), converted(y), converted(z), converted(w)});
+      store_shared_16(piece(i), {range.converted(x), range.converted(y), range.converted(z), range.converted(w)});
     }
-    return __uint_as_float(unit_exponent << 23);
+    return unit;
   }
 
   float units_[2] = {1, 1};

@@ -14,7 +14,7 @@ HARKEN_DEVICE uint32_t widen_pair(uint32_t word, int pair) {
   const uint32_t tops = __byte_perm(word, 0, pair == 0 ? 0x1404 : 0x3424);
   if constexpr (kType == HARKEN_FLOAT8_E5M2) return tops;
 #if __CUDA_ARCH__ >= 890
-  return convert_e4m3(static_cast<uint16_t>(word >> 16 * pair));
+  return pair == 0 ? convert_e4m3(word).x : convert_e4m3(word).y;
 #else
   static_assert(fp8_unit(HARKEN_FLOAT8_E4M3) == 256, "0x5c00 is that in float16.");
   return multiply_halves(gpu::fp8_to_halves(tops, kType), 0x5c005c00);

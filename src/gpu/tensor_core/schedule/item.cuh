@@ -7,7 +7,7 @@
 namespace harken::tensor_core {
 
 // One chunk of a tile of rows. In writing it, lane b works for subtile b, and the last lane for the whole.
-template <int kSubtiles, int kTileKeys>
+template <int kSubtiles, int kTileKeys, int kRowsOfSubtile = kSubtileRows>
 struct Item {
   static_assert(kSubtiles < 31, "The last lane is not a subtile's.");
 
@@ -62,8 +62,8 @@ struct Item {
     const int lane = lane_index();
     const bool whole = lane >= kSubtiles;
     return span_of_rows(sequence, launch.problem.window, launch.group,
-                        (row_tile * kSubtiles + (whole ? 0 : lane)) * kSubtileRows,
-                        whole ? kSubtiles * kSubtileRows : kSubtileRows, kTileKeys);
+                        (row_tile * kSubtiles + (whole ? 0 : lane)) * kRowsOfSubtile,
+                        whole ? kSubtiles * kRowsOfSubtile : kRowsOfSubtile, kTileKeys);
   }
 
   HARKEN_DEVICE int32_t write(const Sequence& own, uint32_t head, uint32_t row_tile, const Span& span, Range seen) {
@@ -76,7 +76,7 @@ struct Item {
       sequence = own;
       tiles = span.tiles;
       kv_head = static_cast<int32_t>(head);
-      first_row = row_tile * kSubtiles * kSubtileRows;
+      first_row = row_tile * kSubtiles * kRowsOfSubtile;
     }
     return of_whole(span.tiles.size());
   }

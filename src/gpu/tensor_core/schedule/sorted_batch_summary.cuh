@@ -29,8 +29,9 @@ class SortedBatchSummary {
     const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
     const uint32_t chunk_cost = chunks_of(problem, sequence, group.divisor(), kTileKeys, kMostChunkKeys).first_tile(1);
     const uint32_t warps_cost = __reduce_add_sync(kAllLanes, load.units * load.cost);
-    const uint32_t warps_signs = __reduce_or_sync(
-        kAllLanes, (sequence.fault != Fault::kNone ? kBadLength : 0) | (load.queue != kDecodeQueue ? kPrefill : 0));
+    const bool is_prefill = sequence.q_len * group.divisor() > kTileRows;
+    const uint32_t warps_signs =
+        __reduce_or_sync(kAllLanes, (sequence.fault != Fault::kNone ? kBadLength : 0) | (is_prefill ? kPrefill : 0));
     if (lane_index() == 0) totals_[threadIdx.x / 32] = {warps_cost, warps_signs};
     named_barrier_wait(kTotalsBarrier, kKeptSequences);
 

@@ -14,6 +14,7 @@ struct Subtile {
   HARKEN_DEVICE bool is_chunked() const { return item.chunks[index].size() > 1; }
 
   HARKEN_DEVICE uint32_t unit_row(int row) const {
+    if constexpr (Config::kIsNarrow) return item.first_row + lane_index() / 4 + 8 * row;  // The same in every warp.
     return item.first_row + index * kSubtileRows + lane_row() + 8 * row;
   }
 

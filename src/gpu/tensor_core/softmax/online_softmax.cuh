@@ -23,6 +23,16 @@ HARKEN_DEVICE float sum_over_row(float value) {
   return __fadd_rn(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
+// The largest of a lane's scores in each of its rows.
+template <int kScores>
+HARKEN_DEVICE void find_tops(const float (&scores)[kScores], float (&top)[2]) {
+  float pair_top[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+  for (int i = 4; i < kScores; ++i) pair_top[i % 4] = fmaxf(pair_top[i % 4], scores[i]);
+  top[0] = fmaxf(pair_top[0], pair_top[1]);
+  top[1] = fmaxf(pair_top[2], pair_top[3]);
+}
+
 // A bit for each of a lane's scores in one row.
 template <int kScores>
 HARKEN_DEVICE auto visible_bits(Range visible, int32_t first_key) {
@@ -96,16 +106,16 @@ struct alignas(8) RowState {
   float total_weight = 0;
 };
 
+// A fused score * scale - offset is off by the rounding of the offset: 2^-13 at this size, 2^7 at 2^31.
+inline constexpr float kLargestOffset = 4096;
+
 class OnlineSoftmax {
  public:
   // Raises a row's reference score if this tile has outgrown it.
   template <int kScores>
   HARKEN_DEVICE Rescale update_max(float (&scores)[kScores], float scale_log2) {
-    float pair_top[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int i = 4; i < kScores; ++i) pair_top[i % 4] = fmaxf(pair_top[i % 4], scores[i]);
-    const float top[2] = {fmaxf(pair_top[0], pair_top[1]), fmaxf(pair_top[2], pair_top[3])};
-
+    float top[2];
+    find_tops(scores, top);
     Rescale rescale{__any_sync(kAllLanes, outgrows(0, top[0], scale_log2) || outgrows(1, top[1], scale_log2)) != 0,
                     {1, 1},
                     {offset_[0], offset_[1]}};
@@ -143,8 +153,6 @@ class OnlineSoftmax {
   // Weights may reach 2^kSlack before the reference follows the maximum. Most tiles then need neither shuffles nor a
   // rescale, and fp16 still holds every weight.
   static constexpr float kSlack = 8;
-  // A fused score * scale - offset is off by the rounding of the offset: 2^-13 at this size, 2^7 at 2^31.
-  static constexpr float kLargestOffset = 4096;
 
   HARKEN_DEVICE void exponentiate_one(float& score, int row, float scale_log2, const Rescale& rescale) {
     score = exp2_approx(__fmaf_rn(score, scale_log2, -rescale.offset[row]));

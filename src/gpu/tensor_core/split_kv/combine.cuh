@@ -5,19 +5,36 @@
 // the last to be counted combines them all. No block waits for another, so kernels that share a GPU cannot deadlock.
 #pragma once
 
-#include "gpu/tensor_core/epilogue/remainder.cuh"
+#include "gpu/tensor_core/epilogue/epilogue.cuh"
 
 namespace harken::tensor_core {
 
 // A partial keeps the order of the fragments, so that a warp moves whole lines: for every 16 columns it has a float4
-// for each lane, with columns 2q, 2q + 1, 2q + 8 and 2q + 9 of row lane / 4, where q is lane % 4.
+// for each lane, with columns 2q, 2q + 1, 2q + 8 and 2q + 9 of row lane / 4, where q is lane % 4. In a narrow kernel
+// they are columns 4q to 4q + 3.
 template <typename Config>
 class SplitKv {
  public:
   using Out = float[Config::kHeadDimV / 2];
+  static constexpr int kGroups = Config::kHeadDimV / 16;
+  // Where the warps share a row, each takes every fourth group of columns.
+  static constexpr int kWarpGroups = divide_up(kGroups, 4);
+  using Share = float4[kWarpGroups];
 
   HARKEN_DEVICE SplitKv(const Launch& launch, char* shared_partials, const typename Config::Item& item, int subtile)
       : launch_(launch), shared_partials_(shared_partials), item_(item), subtile_(subtile) {}
+
+  // All that follows an item's last product, for a kernel that has waited for it. `staging` is as for store_subtile.
+  HARKEN_DEVICE void deliver(RowState (&rows)[2], Out& out, uint32_t staging) const {
+    const Subtile<Config> subtile{launch_, item_, subtile_};
+    const bool chunked = uniform(subtile.is_chunked());
+    if (chunked && uniform(has_earlier())) combine_earlier(rows, out, [] {});
+    if (chunked && uniform(lacks_others())) {
+      if (hand_on(rows, out)) combine_all();
+    } else {
+      store_subtile(subtile, rows, out, staging, [] {});
+    }
+  }
 
   // Whether the result over earlier chunks waits for this one.
   HARKEN_DEVICE bool has_earlier() const { return !item_.split.is_split() && item_.chunk > chunks().begin; }
@@ -28,7 +45,8 @@ class SplitKv {
   // This warp stored what it reads here. The reads start before the last product is waited for.
   template <typename Wait>
   HARKEN_DEVICE void combine_earlier(RowState (&rows)[2], Out& out, Wait wait_for_product) const {
-    constexpr int kBatch = kGroups <= 8 ? kGroups : 4;  // As many as the registers of the scores can take.
+    constexpr int kBatch =
+        kGroups <= 8 && !Config::kFp8Products ? kGroups : 4;  // As many as the registers of the scores can take.
     const int lane = lane_index();
     const Partial* from = walking_partials() + lane_row() / 16 * 2;
     const bool live[2] = {lane_row() < live_rows(), lane_row() + 8 < live_rows()};
@@ -53,6 +71,8 @@ class SplitKv {
 #pragma unroll
     for (int first = 0; first < kGroups; first += kBatch) {
       if (first > 0) read(first);
+      // Without this branch between the batches, ptxas would start on all of them at once and spill.
+      if (Config::kFp8Products && !__any_sync(kAllLanes, live[0])) break;
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
         const int row = i / kBatch;
@@ -76,7 +96,21 @@ class SplitKv {
     return uniform(item_.split.is_split()) && is_last_chunk_done();
   }
 
-  // Combines all chunks into the output, a partial at a time. Each warp takes every fourth group of columns.
+  // The same for a split unit whose rows the warps share.
+  [[nodiscard]] HARKEN_DEVICE bool hand_on(const RowState (&rows)[2], const Share (&sums)[2], int warp) const {
+    const int lane = lane_index();
+    Partial* to = split_partials(item_.chunk);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (lane / 4 + 8 * row >= live_rows()) continue;
+      if (warp == 0 && lane % 4 == 0) to[row].states[lane / 4] = rows[row];
+#pragma unroll
+      for (int i = 0; i < kWarpGroups; ++i) to[row].values[warp + 4 * i][lane] = sums[row][i];
+    }
+    return is_last_chunk_done();
+  }
+
+  // Combines all chunks into the output, a partial at a time.
   HARKEN_DEVICE void combine_all() const {
     const int lane = lane_index();
     const int warp = uniform(threadIdx.x % kWarpgroupThreads / 32);
@@ -85,33 +119,36 @@ class SplitKv {
     for (uint32_t first = 0; first < rows; first += kPartialRows) {
       const uint32_t row = first + lane / 4;
       RowState state;
-      float4 sums[kWarpGroups] = {};
+      Share sums = {};
       const Partial* from = split_partials(chunks().begin) + first / kPartialRows;
 #pragma unroll 1
       for (int left = uniform(chunks().size()); left > 0; left -= kChunksInFlight) {
         combine_chunks(from, row < rows ? left : 0, warp, state, sums);
       }
+      store_share(row, state, sums, warp);
+    }
+  }
 
-      const Destination to = finish_row<Config>(launch_, item_, first_row() + row, state, warp * 16 + lane % 4 * 2);
+  // Writes a warp's share of one of the subtile's rows to the output.
+  HARKEN_DEVICE void store_share(uint32_t row, RowState state, const Share& sums, int warp) const {
+    constexpr int kSecondPair = Config::kIsNarrow ? 2 : 8;
+    const int column = warp * 16 + lane_index() % 4 * (Config::kIsNarrow ? 4 : 2);
+    const Destination to = finish_row<Config>(launch_, item_, first_row() + row, state, column);
 #pragma unroll
-      for (int i = 0; i < kWarpGroups; ++i) {
-        store_pair<Config>(launch_, to, 64 * i, sums[i].x, sums[i].y);
-        store_pair<Config>(launch_, to, 64 * i + 8, sums[i].z, sums[i].w);
-      }
-      if (!keeps_remainder<Config>(launch_)) continue;
-      const RemainderRow<Config> remainder(launch_, item_, subtile_, first_row() + row, to, warp * 16 + lane % 4 * 2);
+    for (int i = 0; i < kWarpGroups; ++i) {
+      store_pair<Config>(launch_, to, 64 * i, sums[i].x, sums[i].y);
+      store_pair<Config>(launch_, to, 64 * i + kSecondPair, sums[i].z, sums[i].w);
+    }
+    if (!keeps_remainder<Config>(launch_)) return;
+    const RemainderRow<Config> remainder(launch_, item_, subtile_, first_row() + row, to, column);
 #pragma unroll
-      for (int i = 0; i < kWarpGroups; ++i) {
-        remainder.store_pair(64 * i, sums[i].x, sums[i].y);
-        remainder.store_pair(64 * i + 8, sums[i].z, sums[i].w);
-      }
+    for (int i = 0; i < kWarpGroups; ++i) {
+      remainder.store_pair(64 * i, sums[i].x, sums[i].y);
+      remainder.store_pair(64 * i + kSecondPair, sums[i].z, sums[i].w);
     }
   }
 
  private:
-  static constexpr int kGroups = Config::kHeadDimV / 16;
-
-  static constexpr int kWarpGroups = divide_up(kGroups, 4);
   // Twice as many would cost small decodes up to 3 us, as there is more code to fetch.
   static constexpr int kChunksInFlight = kWarpGroups <= 2 ? 8 : 4;
 
@@ -144,8 +181,7 @@ class SplitKv {
   }
 
   // Combines up to kChunksInFlight of the `count` chunks at `from`, and moves it on.
-  HARKEN_DEVICE void combine_chunks(const Partial*& from, int count, int warp, RowState& state,
-                                    float4 (&sums)[kWarpGroups]) const {
+  HARKEN_DEVICE void combine_chunks(const Partial*& from, int count, int warp, RowState& state, Share& sums) const {
     const int lane = lane_index();
     const uint32_t stride = unit_partials();
     float2 states[kChunksInFlight];
@@ -195,7 +231,9 @@ class SplitKv {
   HARKEN_DEVICE uint32_t unit_partials() const { return (unit_rows() + kPartialRows - 1) / kPartialRows; }
   HARKEN_DEVICE uint32_t first_row() const { return item_.first_row + subtile_ * kSubtileRows; }
 
-  HARKEN_DEVICE uint32_t live_rows() const { return smaller<uint32_t>(unit_rows() - first_row(), kSubtileRows); }
+  HARKEN_DEVICE uint32_t live_rows() const {
+    return smaller<uint32_t>(unit_rows() - first_row(), Config::kIsNarrow ? kWarpRows : kSubtileRows);
+  }
 
   HARKEN_DEVICE Range chunks() const { return item_.chunks[subtile_]; }
 

@@ -9,8 +9,8 @@
 // replace them, and the halves of `q`, `dout` and `stats` that the next step reads.
 #pragma once
 
+#include "gpu/tensor_core/mma.cuh"
 #include "providers/ampere/backward/block.cuh"
-#include "providers/ampere/mma.cuh"
 
 namespace harken::tensor_core::ampere {
 

@@ -5,10 +5,10 @@
 #include "gpu/tensor_core/epilogue/epilogue.cuh"
 #include "gpu/tensor_core/fp8/score_units.cuh"
 #include "gpu/tensor_core/fp8/widen.cuh"
+#include "gpu/tensor_core/mma.cuh"
 #include "gpu/tensor_core/softmax/score_step.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/ampere/forward/loader.cuh"
-#include "providers/ampere/mma.cuh"
 
 namespace harken::tensor_core::ampere {
 

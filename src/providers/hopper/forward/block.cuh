@@ -20,12 +20,18 @@ inline constexpr int kConsumersBarrier = 1;
 inline constexpr int kFirstPingPongBarrier = 2;
 inline constexpr int kFirstSubtileBarrier = 5;
 
+constexpr int count_slabs(int columns, bool is_fp8) {
+  return is_fp8 ? fp8_slabs(columns) : divide_up(columns, kSlabColumns);
+}
+
 template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
-struct Config : PolicyConfig<kPolicies>,
-                WarpRoles<shape_of(kShapeIndex, kPolicies).consumers, kPolicies.storage == Storage::kFp8> {
+struct Config
+    : PolicyConfig<kPolicies>,
+      WarpRoles<shape_of(kShapeIndex, kPolicies).consumers, shape_of(kShapeIndex, kPolicies).fp8_stages != 0> {
   using Element = ElementType;
   static constexpr Shape kShape = shape_of(kShapeIndex, kPolicies);
-  static constexpr bool kDecodes = kPolicies.schedule == Schedule::kDecode;
+  static constexpr bool kDecodes = kPolicies.decodes();
+  static constexpr bool kWidens = kShape.fp8_stages != 0;
   static constexpr bool kAnyBatch = kPolicies.schedule == Schedule::kAnyBatch;
   // A box can be cut short at its end but not at its start, so the tile at a window's left edge is gathered too.
   static constexpr bool kGathersKeys = kPolicies.keys != KeySource::kTma || kPolicies.mask != Mask::kCausal;
@@ -33,8 +39,10 @@ struct Config : PolicyConfig<kPolicies>,
   static constexpr int kHeadDim = kShape.head_dim;
   static constexpr int kHeadDimV = kShape.head_dim_v;
   static constexpr int kKeys = kShape.keys;
-  static constexpr int kRows = kShape.rows();
+  static constexpr int kRows = Config::kIsNarrow ? kWarpRows : kShape.rows();
   static constexpr int kStages = kShape.stages;
+  static constexpr int kValueStages =
+      Config::kFp8Products ? larger(kStages, 3) : kStages;  // V is held longer, to transpose it.
   static constexpr int kQueryStages = kShape.query_stages;
   static constexpr int kItemStages = 4;
 
@@ -44,7 +52,7 @@ struct Config : PolicyConfig<kPolicies>,
   static constexpr bool kPingPong = kConsumers > 2;
   static constexpr bool kStoresMatrices = true;
   static constexpr uint32_t kMostChunkKeys = Limits<Element>::kMostChunkKeys;
-  using Item = tensor_core::Item<kConsumers, kKeys>;
+  using Item = tensor_core::Item<kConsumers, kKeys, kRows / kConsumers>;
   using Summary = std::conditional_t<kDecodes, SortedBatchSummary<kRows, kKeys, kMostChunkKeys>,
                                      BatchSummary<kRows, kKeys, Config::kThreads / 32, !kAnyBatch>>;
   static_assert(!kDecodes || Config::kThreads >= kKeptSequences, "Sorting takes a thread for each sequence.");
@@ -52,35 +60,53 @@ struct Config : PolicyConfig<kPolicies>,
 
   static HARKEN_DEVICE int barrier_of_subtile(int subtile) { return kFirstSubtileBarrier + subtile; }
 
-  static constexpr int kSlabs = divide_up(kHeadDim, kSlabColumns);
-  static constexpr int kSlabsV = divide_up(kHeadDimV, kSlabColumns);
+  static constexpr int kQuerySlabs = count_slabs(kHeadDim, Config::kFp8Products);
+  static constexpr int kSlabs = count_slabs(kHeadDim, Config::kFp8 && !kWidens);
+  static constexpr int kSlabsV = count_slabs(kHeadDimV, Config::kFp8 && !kWidens);
   static constexpr int kQuerySlabBytes = kConsumerRows * kSlabRowBytes;
   static constexpr int kKeySlabBytes = kKeys * kSlabRowBytes;
 
   // Of the buffers that the producers of K and V fill.
-  static constexpr int kLoadStages = Config::kFp8 ? kShape.fp8_stages : kStages;
-  static constexpr int kLoadSlabs = Config::kFp8 ? fp8_slabs(kHeadDim) : kSlabs;
-  static constexpr int kLoadSlabsV = Config::kFp8 ? fp8_slabs(kHeadDimV) : kSlabsV;
+  static constexpr int kLoadStages = kWidens ? kShape.fp8_stages : kStages;
+  static constexpr int kLoadSlabs = count_slabs(kHeadDim, Config::kFp8);
+  static constexpr int kLoadSlabsV = count_slabs(kHeadDimV, Config::kFp8);
 
   static_assert(kQuerySlabBytes % kSwizzleBytes == 0 && kKeySlabBytes % kSwizzleBytes == 0);
   static_assert(kKeys % 32 == 0, "Each lane finds as many keys of a gathered tile.");
   static_assert(kFirstPingPongBarrier + kConsumers <= kFirstSubtileBarrier);
 
   static constexpr int kPartialBytes = partial_bytes(kHeadDimV);
-  // What room the tiles and 21 KB of small things leave. A unit whose rows fit combines its chunks here, because a trip
+  static constexpr int kSmallBytes = (Config::kFp8Products ? 25 : 21) * 1024;
+  // What room the tiles and the small things leave. A unit whose rows fit combines its chunks here, because a trip
   // to L2 takes microseconds while decoding keeps the memory busy.
   static constexpr int kSharedPartials =
-      clamped<int>((kMaxSharedBytes - 21 * 1024 - kQueryStages * kConsumers * kSlabs * kQuerySlabBytes -
-                    (kStages * (kSlabs + kSlabsV) + kShape.fp8_stages * (kLoadSlabs + kLoadSlabsV)) * kKeySlabBytes) /
-                       kPartialBytes,
-                   0, kConsumerRows / kPartialRows);
+      Config::kIsNarrow
+          ? 0
+          : clamped<int>((kMaxSharedBytes - kSmallBytes - kQueryStages * kConsumers * kQuerySlabs * kQuerySlabBytes -
+                          (kStages * kSlabs + kValueStages * kSlabsV + kShape.fp8_stages * (kLoadSlabs + kLoadSlabsV)) *
+                              kKeySlabBytes) /
+                             kPartialBytes,
+                         0, kConsumerRows / kPartialRows);
 };
 
-template <typename Config, bool kFp8 = Config::kFp8>
+// What only one way of reading FP8 needs.
+template <typename Config>
 struct Fp8Buffers {};
 
 template <typename Config>
-struct Fp8Buffers<Config, true> {
+requires Config::kIsNarrow struct Fp8Buffers<Config> {
+  // Two tiles' worth. A lane has four scores for each of its two rows and each 16 keys.
+  float4 scores[2][2][Config::kKeys / 16][32];
+};
+
+template <typename Config>
+requires Config::kFp8Products struct Fp8Buffers<Config> {
+  Barrier transposed[Config::kValueStages];
+  Barrier turns[Config::kConsumerWarps];
+};
+
+template <typename Config>
+requires Config::kWidens struct Fp8Buffers<Config> {
   static_assert(Config::kHeadDim == Config::kHeadDimV);
   alignas(kSwizzleBytes) char fp8[2][Config::kLoadStages][Config::kLoadSlabs * Config::kKeySlabBytes];  // K, then V.
   Ring<Config::kLoadStages> fp8_rings[2];
@@ -88,9 +114,10 @@ struct Fp8Buffers<Config, true> {
 
 template <typename Config>
 struct Shared : Fp8Buffers<Config> {
-  alignas(kSwizzleBytes) char q[Config::kQueryStages][Config::kConsumers][Config::kSlabs * Config::kQuerySlabBytes];
+  alignas(
+      kSwizzleBytes) char q[Config::kQueryStages][Config::kConsumers][Config::kQuerySlabs * Config::kQuerySlabBytes];
   char k[Config::kStages][Config::kSlabs * Config::kKeySlabBytes];
-  char v[Config::kStages][Config::kSlabsV * Config::kKeySlabBytes];
+  char v[Config::kValueStages][Config::kSlabsV * Config::kKeySlabBytes];
   char partials[larger(Config::kSharedPartials * Config::kPartialBytes, 16)];
   uint4 staging[Config::kConsumerWarps][32];  // For the output, on its way.
   uint64_t q_list[kConsumerRows];             // The addresses of rows being gathered.
@@ -101,7 +128,7 @@ struct Shared : Fp8Buffers<Config> {
 
   Ring<Config::kItemStages> item_ring;
   Ring<Config::kQueryStages> q_rings[Config::kConsumers];
-  Ring<Config::kStages> kv_rings[2];
+  Ring<Config::kValueStages> kv_rings[2];
   Barrier item_nearly_loaded;  // Holds the scheduler back, so that a block does not claim work long before it is free.
 
   bool saw_bad_page;
@@ -109,8 +136,8 @@ struct Shared : Fp8Buffers<Config> {
   int32_t bad_sequences[Config::kItemStages];
 
   // Where the producer of K (operand 0) or of V puts its tiles.
-  HARKEN_DEVICE Ring<Config::kLoadStages>& load_ring(int operand) {
-    if constexpr (Config::kFp8) {
+  HARKEN_DEVICE auto& load_ring(int operand) {
+    if constexpr (Config::kWidens) {
       return this->fp8_rings[operand];
     } else {
       return kv_rings[operand];
@@ -118,7 +145,7 @@ struct Shared : Fp8Buffers<Config> {
   }
 
   HARKEN_DEVICE char* load_buffer(int operand, uint32_t stage) {
-    if constexpr (Config::kFp8) {
+    if constexpr (Config::kWidens) {
       return this->fp8[operand][stage];
     } else {
       return operand == 0 ? k[stage] : v[stage];
@@ -131,13 +158,17 @@ struct Shared : Fp8Buffers<Config> {
     if constexpr (Config::kDecodes) {
       for (int32_t& sequence : bad_sequences) sequence = -1;
     }
-    constexpr int kLoadingWarps = 3, kWideningWarps = Config::kFp8 ? 4 : 0;
+    constexpr int kLoadingWarps = 3, kWideningWarps = Config::kWidens ? 4 : 0;
     constexpr int kLoadArrivals = Config::kGathersKeys ? 1 + Barrier::kCopyArrivals : 1;
     item_ring.init(Config::kConsumerWarps + kLoadingWarps + kWideningWarps);
     for (auto& ring : q_rings) ring.init(4, 1 + Barrier::kCopyArrivals);
-    for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps, Config::kFp8 ? kWideningWarps : kLoadArrivals);
-    if constexpr (Config::kFp8) {
+    for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps, Config::kWidens ? kWideningWarps : kLoadArrivals);
+    if constexpr (Config::kWidens) {
       for (auto& ring : this->fp8_rings) ring.init(kWideningWarps, kLoadArrivals);
+    }
+    if constexpr (Config::kFp8Products) {
+      for (Barrier& barrier : this->transposed) barrier.init(4);
+      for (Barrier& barrier : this->turns) barrier.init(1);
     }
     item_nearly_loaded.init(1);
     fence_async_proxy();

@@ -13,8 +13,8 @@
 #include "gpu/tensor_core/softmax/score_step.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/hopper/forward/block.cuh"
-#include "providers/hopper/forward/fp8.cuh"
 #include "providers/hopper/forward/products.cuh"
+#include "providers/hopper/forward/widening.cuh"
 
 namespace harken::tensor_core::hopper {
 

@@ -7,8 +7,8 @@
 #include "gpu/tensor_core/softmax/score_step.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/hopper/forward/block.cuh"
-#include "providers/hopper/forward/fp8.cuh"
 #include "providers/hopper/forward/products.cuh"
+#include "providers/hopper/forward/widening.cuh"
 
 namespace harken::tensor_core::hopper {
 
@@ -79,24 +79,12 @@ class DecodeConsumer {
     release(shared_.kv_rings[1], values_at_);
 
     const SplitKv<Config> split_kv(params_, shared_.partials, item(), 0);
-    const bool chunked = uniform(subtile().is_chunked());
-    if (chunked && uniform(split_kv.has_earlier())) split_kv.combine_earlier(rows, out_, [] {});
-    if (chunked && uniform(split_kv.lacks_others())) {
-      if (split_kv.hand_on(rows, out_)) split_kv.combine_all();
-    } else {
-      store_subtile(subtile(), rows, out_, shared_address(shared_.staging[threadIdx.x / 32 % 4]), [] {});
-    }
+    split_kv.deliver(rows, out_, shared_address(shared_.staging[threadIdx.x / 32 % 4]));
   }
 
   HARKEN_DEVICE void wait_for_products() {
     wgmma_wait<0>();
     pin(out_);
-  }
-
-  template <int kStages>
-  static HARKEN_DEVICE void release(Ring<kStages>& ring, Cursor<kStages>& at) {
-    ring.release(at);
-    at.advance();
   }
 
   HARKEN_DEVICE const typename Config::Item& item() const { return shared_.items[item_at_.stage()]; }

@@ -3,8 +3,8 @@
 //   warp 0       tile scheduler   claims work, and writes items            scheduler_warp.cuh
 //   warp 1       producer of Q                                             q_producer.cuh
 //   warps 2, 3   producers of K and of V                                   kv_producer.cuh
-//   then         consumers: warpgroups that attend, with 64 rows each      consumer.cuh or decode_consumer.cuh
-//   last         for FP8, a warpgroup that widens K and V                  fp8.cuh
+//   then         consumers: warpgroups that attend, with 64 rows each      consumer.cuh, or another *_consumer.cuh
+//   last         for an FP8 cache, a warpgroup that widens K and V         widening.cuh
 //
 // They meet at rings of buffers in shared memory (block.cuh), each stage guarded by a `full` and an `empty` mbarrier.
 // The rings keep running from one item to the next.
@@ -13,7 +13,7 @@
 //   q_rings[c]       guards q       written by warp 1, read by consumer c
 //   kv_rings[0, 1]   guard k, v     written by warps 2 and 3, read by every consumer
 //
-// For FP8, warps 2 and 3 write to fp8_rings[0, 1] instead, from which the widening warps fill kv_rings.
+// Where there are widening warps, warps 2 and 3 write to fp8_rings[0, 1] instead, and those warps fill kv_rings.
 //
 // The producers have only 32 or 40 registers. A branch that lanes may take differently makes ptxas give up uniform
 // registers for the whole loop around it, which shows as spills there, or as R2UR between a consumer's HGMMAs. So pass
@@ -24,7 +24,9 @@
 #include "gpu/tensor_core/launch.cuh"
 #include "providers/hopper/forward/consumer.cuh"
 #include "providers/hopper/forward/decode_consumer.cuh"
+#include "providers/hopper/forward/fp8_consumer.cuh"
 #include "providers/hopper/forward/kv_producer.cuh"
+#include "providers/hopper/forward/narrow_consumer.cuh"
 #include "providers/hopper/forward/q_producer.cuh"
 #include "providers/hopper/forward/read_ahead.cuh"
 #include "providers/hopper/forward/scheduler_warp.cuh"
@@ -41,7 +43,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
   if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
   if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
-  const bool widens = Config::kFp8 && warp >= 4 + Config::kConsumerWarps;
+  const bool widens = Config::kWidens && warp >= 4 + Config::kConsumerWarps;
   if (Config::kDecodes ? !widens : !Config::kAnyBatch || params.even_batch.items == 0)
     shared.scheduler.summary.read_lengths(problem, params.group);
   if (Config::kDecodes && warp == Config::kThreads / 32 - 2) read_ahead(params);
@@ -54,12 +56,16 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
       SchedulerWarp<Config>(params, shared).run();
     } else if (warp == 1) {
       produce_queries(params, shared);
-    } else {
+    } else if constexpr (Config::kValueStages == Config::kStages) {
       KvProducer<Config>(params, shared, warp - 2).run();
+    } else if (warp == 2) {
+      KvProducer<Config>(params, shared, 0).run();
+    } else {
+      KvProducer<Config, Config::kValueStages>(params, shared, 1).run();
     }
   } else if (widens) {
     Config::become_producer();
-    if constexpr (Config::kFp8) widen_keys_and_values(params, shared);
+    if constexpr (Config::kWidens) widen_keys_and_values(params, shared);
   } else {
     Config::become_consumer();
     if (problem.packed()) {
@@ -67,10 +73,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
           problem, Warp{blockIdx.x * Config::kConsumerWarps + warp - 4, gridDim.x * Config::kConsumerWarps});
     }
     if constexpr (Config::kDecodes) {
-      DecodeConsumer<Config>(params, shared).run();
+      std::conditional_t<Config::kIsNarrow, NarrowConsumer<Config>, DecodeConsumer<Config>>(params, shared).run();
       if (shared.scheduler.summary.saw_only_sound_decodes()) return;
     } else {
-      Consumer<Config>(params, shared, warp - 4).run();
+      std::conditional_t<Config::kFp8Products, Fp8Consumer<Config>, Consumer<Config>>(params, shared, warp - 4).run();
     }
     if (problem.ragged()) {
       report_bad_sequences(params, shared.scheduler.summary.saw_bad_length(), shared.saw_bad_page, kConsumersBarrier,

@@ -8,14 +8,14 @@
 namespace harken::tensor_core::hopper {
 
 // Loads K (operand 0) or V. Keys outside those in use become zeros: a weight of zero would not cancel a NaN in V.
-template <typename Config>
+template <typename Config, int kStages = Config::kLoadStages>
 class KvProducer {
  public:
   HARKEN_DEVICE KvProducer(const Params& params, Shared<Config>& shared, int operand)
       : params_(params), shared_(shared), operand_(operand) {}
 
   HARKEN_DEVICE void run() {
-    if (!Config::kFp8 && operand_ == 0) zero_unloaded_slabs(source(), Config::kSlabs, shared_.k, sizeof shared_.k);
+    if (!Config::kWidens && operand_ == 0) zero_unloaded_slabs(source(), Config::kSlabs, shared_.k, sizeof shared_.k);
     for (;; item_at_.advance()) {
       shared_.item_ring.wait_full(item_at_);
       const int32_t begin = uniform(item().tiles.begin);
@@ -197,14 +197,14 @@ class KvProducer {
 
   HARKEN_DEVICE const Source& source() const { return params_.kv[operand_]; }
   HARKEN_DEVICE const typename Config::Item& item() const { return shared_.items[item_at_.stage()]; }
-  HARKEN_DEVICE Ring<Config::kLoadStages>& ring() const { return shared_.load_ring(operand_); }
+  HARKEN_DEVICE auto& ring() const { return shared_.load_ring(operand_); }
   HARKEN_DEVICE Barrier& full() const { return ring().full[at_.stage()]; }
 
   const Params& params_;
   Shared<Config>& shared_;
   const int operand_;
   Cursor<Config::kItemStages> item_at_;
-  Cursor<Config::kLoadStages> at_;
+  Cursor<kStages> at_;
   uint32_t sequence_;
   Range in_use_;
   uint32_t lanes_key_;

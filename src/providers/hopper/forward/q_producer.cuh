@@ -31,14 +31,14 @@ HARKEN_DEVICE void load_query_tile(const Params& params, const typename Config::
               ? row_address(source.rows, sequence.q_page, sequence.q_begin + token, head, is_bytewise<Config>(source))
               : 0;
     }
-    gather_rows<Config, kConsumerRows, Config::kSlabs>(source, list, to);
+    gather_rows<Config, kConsumerRows, Config::kQuerySlabs>(source, list, to);
     full.arrive_after_copies();
   }
 }
 
 template <typename Config>
 HARKEN_DEVICE void produce_queries(const Params& params, Shared<Config>& shared) {
-  zero_unloaded_slabs(params.q, Config::kSlabs, shared.q, sizeof shared.q);
+  zero_unloaded_slabs(params.q, Config::kQuerySlabs, shared.q, sizeof shared.q);
   Cursor<Config::kQueryStages> at;
   for (Cursor<Config::kItemStages> item_at;; item_at.advance(), at.advance()) {
     shared.item_ring.wait_full(item_at);

@@ -1,4 +1,4 @@
-// How FP8 reaches the products: as float16 tiles, in the same buffers as in any other kernel.
+// How FP8 reaches wgmma's 16-bit products: as float16 tiles, in the same buffers as in any other kernel.
 #pragma once
 
 #include "gpu/tensor_core/fp8/score_units.cuh"

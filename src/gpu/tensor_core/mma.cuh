@@ -3,7 +3,7 @@
 
 #include "gpu/tensor_core/ptx.cuh"
 
-namespace harken::tensor_core::ampere {
+namespace harken::tensor_core {
 
 #define HARKEN_MMA(TYPE)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
@@ -27,4 +27,4 @@ HARKEN_DEVICE void multiply_add(float* sums, uint4 a, uint4 b) {
   multiply_add_8<Element>(sums + 4, a, b.z, b.w);
 }
 
-}  // namespace harken::tensor_core::ampere
+}  // namespace harken::tensor_core
