@@ -66,7 +66,7 @@ typedef struct harken_tensor {
 typedef struct harken_options {
   size_t size; /* sizeof(harken_options) */
   int32_t has_softmax_scale;
-  float softmax_scale; /* Read if has_softmax_scale; the default is 1 / sqrt(D). */
+  float softmax_scale; /* Read if has_softmax_scale; the default is 1 / sqrt(D), or with qv 1 / sqrt(D + Dv). */
   float softcap;       /* 0 means none. */
   int32_t causal;
   int32_t has_window;
@@ -108,6 +108,13 @@ typedef struct harken_forward_args {
   harken_tensor q_descale;
   harken_tensor k_descale;
   harken_tensor v_descale;
+  /* Optional, as q with Dv columns, and with q's descale: a score is then scale * (q.k + qv.v). It has no backward
+   * pass. */
+  harken_tensor qv;
+  /* Optional, int32 or int64: the keys that each query sees, counted from its sequence's first. Dense [B or 1, Sq, H,
+   * n]; packed [total_q, H, n]; H is 1, Hkv or Hq. An entry outside the sequence is skipped, and a repeated one counts
+   * again. */
+  harken_tensor key_indices;
 } harken_forward_args;
 
 /* The tensors of the backward pass of a dense or packed call. Its options are those of the forward pass. */
@@ -133,7 +140,8 @@ typedef struct harken_backward_args {
   /* Optional: what the forward pass or the merge wrote beside this out. Without it, dq and dk lose accuracy where V has
    * a mean. Zeros are the same as none. */
   harken_tensor out_remainder;
-  harken_tensor seqused_q; /* That of the forward pass. */
+  harken_tensor seqused_q; /* These two are those of the forward pass. */
+  harken_tensor key_indices;
 } harken_backward_args;
 
 /* The tensors of a call on a KV cache. block_table makes the cache paged. k and v are stored in it before the queries
@@ -145,8 +153,8 @@ typedef struct harken_kvcache_args {
   harken_tensor v_cache;         /* As k_cache, with Dv columns. */
   harken_tensor out;             /* As q, with Dv columns. */
   harken_tensor lse;             /* Optional, float32, [B, Hq, Sq]. */
-  harken_tensor k;               /* Optional, [B, Snew, Hkv, D]. Needs v, and cache_seqlens or cache_seqlen. */
-  harken_tensor v;               /* As k, with Dv columns. */
+  harken_tensor k;               /* Optional, [B, Snew, Hkv, D]. Needs cache_seqlens or cache_seqlen. */
+  harken_tensor v;               /* As k, with Dv columns. Optional if v_cache is a view of k_cache's columns. */
   harken_tensor rotary_cos;      /* Optional, [positions, pairs], of any float type. Needs k and rotary_sin. */
   harken_tensor rotary_sin;      /* As rotary_cos. */
   harken_tensor cache_seqlens;   /* Optional, [B]: lengths before the call. Negative marks a padding request. */
@@ -160,13 +168,15 @@ typedef struct harken_kvcache_args {
   harken_tensor q_descale; /* As in harken_forward_args. New keys and values that are not FP8 are divided by theirs. */
   harken_tensor k_descale;
   harken_tensor v_descale;
+  harken_tensor qv; /* These two are as in a dense call of harken_forward_args. RoPE leaves qv as it is. */
+  harken_tensor key_indices;
 } harken_kvcache_args;
 
 /* Rows of keys and values, and the slots of a paged cache that they go to. */
 typedef struct harken_scatter_args {
   size_t size;                /* sizeof(harken_scatter_args) */
   harken_tensor key;          /* [tokens or more, Hkv, D] */
-  harken_tensor value;        /* [tokens or more, Hkv, Dv] */
+  harken_tensor value;        /* [tokens or more, Hkv, Dv]. Without this and value_cache, only keys are stored. */
   harken_tensor key_cache;    /* [pages, page_size, Hkv, D] */
   harken_tensor value_cache;  /* [pages, page_size, Hkv, Dv] */
   harken_tensor slot_mapping; /* [tokens]: page * page_size + row. A negative slot writes nothing. */

@@ -56,6 +56,8 @@ def flash_attn_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -70,9 +72,9 @@ def flash_attn_func(
         q: [B, Sq, Hq, D], in bfloat16, float16 or float32, with any strides. Beside k and v in float8_e4m3fn it may
             have that type too, and out is then bfloat16 unless it is given.
         k: [B, Sk, Hkv, D], in q's type, float8_e4m3fn or float8_e5m2. Hq is a multiple of Hkv.
-        v: [B, Sk, Hkv, Dv], in k's type.
+        v: [B, Sk, Hkv, Dv], in k's type. It may be a view of k, as in MLA. D is at most 576 and Dv at most 512.
         dropout_p: The share of the weights to drop, drawn from the generator of q's framework.
-        softmax_scale: What multiplies q.k; 1 / sqrt(D) by default.
+        softmax_scale: What multiplies q.k; 1 / sqrt(D) by default, and 1 / sqrt(D + Dv) with `qv`.
         causal: Hides the keys after a query's position. The last query is at the last key.
         window_size: How many keys a query sees to its left and right. A negative bound means all.
         softcap: If positive, a score s becomes softcap * tanh(s / softcap).
@@ -84,6 +86,9 @@ def flash_attn_func(
         seqused_q: [B], int32 or int64: only so many of each sequence's first queries are real, and masks align to
             those. The others are padding, where out is 0 and lse is -inf.
         seqused_k: Likewise for keys. Unused queries and keys may hold anything, and their gradients are 0.
+        qv: [B, Sq, Hq, Dv], in q's type and with its descale: adds qv.v to each q.k. The call then has no gradients.
+        key_indices: [B or 1, Sq, H, n], int32 or int64, where H is 1, Hkv or Hq: the keys that each query sees, counted
+            from its sequence's first. An entry outside the sequence is skipped, and one given twice counts twice.
         learnable_sink: [Hq]: one more logit in each softmax, with no value.
         q_descale: For an FP8 q, whose elements stand for their values times this: a number, or a float32 tensor that
             broadcasts to [B, Hkv]. The default is 1.
@@ -123,6 +128,8 @@ def flash_attn_varlen_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     v_block_table: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -146,6 +153,8 @@ def flash_attn_varlen_func(
         block_table: [B, width]: each sequence's pages, in order.
         seqused_k: [B]: each sequence's number of keys, in place of the differences of `cu_seqlens_k`.
         v_block_table: [B, width]: the pages of v, if they are not those of k.
+        qv: [total_q, Hq, Dv].
+        key_indices: [total_q, H, n].
     """
 
 
@@ -164,6 +173,8 @@ def flash_attn_qkvpacked_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -191,6 +202,8 @@ def flash_attn_kvpacked_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -219,6 +232,8 @@ def flash_attn_varlen_qkvpacked_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -250,6 +265,8 @@ def flash_attn_varlen_kvpacked_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -285,6 +302,8 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
     *,
     v_block_table: Tensor | None = None,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -302,7 +321,7 @@ def flash_attn_with_kvcache(
         v_cache: As k_cache, with Dv columns.
         k: [B, Snew, Hkv, D], stored from position `cache_seqlens` on. For an FP8 cache, a wider k is rotated, divided
             by `k_descale` and rounded.
-        v: As k, with Dv columns.
+        v: As k, with Dv columns. May be None if v_cache is a view of k_cache's columns, as in MLA.
         rotary_cos: [positions, pairs]: RoPE on the first 2 * pairs columns of k and q. Key t has position
             `cache_seqlens + t`. So has query t if the call is causal or windowed, and else `cache_seqlens`.
         rotary_sin: As rotary_cos.

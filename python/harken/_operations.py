@@ -10,9 +10,9 @@ from harken._native import MERGE, SCATTER
 @by_name(SCATTER)
 def reshape_and_cache_flash(
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     key_cache: Tensor,
-    value_cache: Tensor,
+    value_cache: Tensor | None,
     slot_mapping: Tensor,
     *,
     k_descale: Descale = None,
@@ -23,7 +23,7 @@ def reshape_and_cache_flash(
 
     Args:
         key: [T, Hkv, D]. Rows past the last slot are padding, and are not read.
-        value: [T, Hkv, Dv].
+        value: [T, Hkv, Dv]. With None here and for `value_cache`, only keys are written, as MLA's cache needs.
         key_cache: [pages, page_size, Hkv, D], written in place.
         value_cache: [pages, page_size, Hkv, Dv], written in place.
         slot_mapping: [T] or shorter, int32 or int64: page * page_size + row. A negative slot writes nothing. One past

@@ -42,7 +42,7 @@ struct Rotary {
 
 // Goes with a Problem whose `cache` is given, and whose k and v are the cache.
 struct Append {
-  Rows k, v;  // A page of problem.cache.appended rows for each sequence.
+  Rows k, v;  // A page of problem.cache.appended rows for each sequence. v is all zeros if only keys are stored.
   Rows q;     // The caller's queries, to be rotated into problem.q, which is workspace. No pages without RoPE.
   Rotary rotary;
   harken_dtype dtype = HARKEN_ABSENT;  // Of k and v. If it is not the caches', those are FP8, and it is wider.
@@ -76,7 +76,7 @@ struct Scatter {
   Device device;
   harken_dtype dtype = HARKEN_ABSENT;  // Of k and v, as in Append.
   Rows k, v;                           // One page, cut to a row for each entry of `slots`.
-  Rows k_cache, v_cache;
+  Rows k_cache, v_cache;               // v and v_cache are all zeros if only keys are stored.
   Indices slots;
   harken_dtype cache_dtype = HARKEN_ABSENT;
   Descale k_descale = {}, v_descale = {};  // Of one sequence.

@@ -104,4 +104,9 @@ class Argument {
   const char* name_;
 };
 
+inline void require_with(const Argument& argument, const Argument& needed) {
+  if (argument.given() && !needed.given())
+    fail_invalid(argument.name(), " needs ", needed.name(), ", which is missing");
+}
+
 }  // namespace harken

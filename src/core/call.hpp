@@ -67,6 +67,7 @@ struct Call {
   HARKEN_FIELDS(HARKEN_MEMBER)
 
   bool is(op::Set operations) const { return (operation & operations) != 0; }
+  bool is_for_training() const { return will_train || is(op::kBackward) || out_remainder.given(); }
   // What the queries attend to. In a cache call, k and v are the new rows.
   const Argument& keys() const { return is(op::kCache) ? k_cache : k; }
   const Argument& values() const { return is(op::kCache) ? v_cache : v; }

@@ -19,17 +19,31 @@ bool steps_alike(const Argument& a, const Argument& b) {
   return true;
 }
 
+// The column of `whole` at which `part` starts, or -1 if it is not some of those columns.
+int64_t column_of(const Argument& whole, const Argument& part) {
+  const int last = whole.rank() - 1;
+  const int64_t step = whole.stride(last) * whole.element_bytes(), bytes = bytes_between(whole, part);
+  const int64_t column = step == 0 ? 0 : bytes / step;
+  const bool is_inside = column >= 0 && column + part.size(last) <= whole.size(last);
+  return steps_alike(part, whole) && column * step == bytes && is_inside ? column : -1;
+}
+
+bool has_value_table(const Call& call) {
+  const Argument &table = call.block_table, &v_table = call.v_block_table;
+  return v_table.given() && !(v_table.data() == table.data() && steps_alike(v_table, table));
+}
+
+// Otherwise the queries would attend to values that nobody has stored.
+void require_values_among_keys(const Call& call) {
+  if (column_of(call.k_cache, call.v_cache) >= 0 && !has_value_table(call)) return;
+  fail_invalid(call.k.name(), " needs ", call.v.name(), ", which is missing; only if ", call.v_cache.name(),
+               " is a view of some columns of ", call.k_cache.name(), ", in the same pages, can it do without");
+}
+
 // Whether V's cache is some columns of K's, from `least_column` on, and the new values the same columns of the new
 // keys.
 bool values_are_in_keys(const Argument& k, const Argument& v, const Argument& k_cache, const Argument& v_cache,
                         int64_t least_column) {
-  const auto column_of = [](const Argument& whole, const Argument& part) -> int64_t {
-    const int last = whole.rank() - 1;
-    const int64_t step = whole.stride(last) * whole.element_bytes(), bytes = bytes_between(whole, part);
-    const int64_t column = step == 0 ? 0 : bytes / step;
-    return steps_alike(part, whole) && column * step == bytes && column + part.size(last) <= whole.size(last) ? column
-                                                                                                              : -1;
-  };
   const int64_t column = column_of(k_cache, v_cache);
   return column >= least_column && column == column_of(k, v);
 }
@@ -41,10 +55,10 @@ bool caches_may_meet(const Call& call) {
            (values_are_in_keys(call.key, call.value, call.key_cache, call.value_cache, 0) &&
             are_stored_alike(call, call.key, call.key_cache));
   }
+  if (!call.v.given()) return true;
   const int64_t rotated_columns = call.rotary_cos.given() ? 2 * call.rotary_cos.size(1) : 0;
-  const Argument &table = call.block_table, &v_table = call.v_block_table;
-  return (table.given() && pages_apart(call.k_cache, call.v_cache).value_or(0) != 0) ||
-         (v_table.given() && !(v_table.data() == table.data() && steps_alike(v_table, table))) ||
+  return (call.block_table.given() && pages_apart(call.k_cache, call.v_cache).value_or(0) != 0) ||
+         has_value_table(call) ||
          (values_are_in_keys(call.k, call.v, call.k_cache, call.v_cache, rotated_columns) &&
           are_stored_alike(call, call.k, call.k_cache));
 }
@@ -75,6 +89,7 @@ std::optional<int64_t> pages_apart(const Argument& k_cache, const Argument& v_ca
 void check_overlap(const Call& call) {
   if (call.is(op::kScatter) && call.slot_mapping.empty()) return;
   const op::Set doing = call.operation | (call.is(op::kCache) && call.k.given() && !call.k.empty() ? op::kAppend : 0);
+  if ((doing & op::kAppend) != 0 && !call.v.given()) require_values_among_keys(call);
   struct Entry {
     const Argument* tensor;
     __int128 begin, end;

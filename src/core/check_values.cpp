@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/check_overlap.hpp"
+#include "core/key_list.hpp"
 #include "core/overlap.hpp"
 #include "core/sequence.hpp"
 
@@ -70,12 +71,30 @@ void require_ordered(const Argument& argument, const Indices& starts, int64_t in
              problem.table_width, " pages of ", problem.k.rows, " keys");
 }
 
-// Those of the keys in use, and of new keys, which are stored even if no query sees them. Both end at the last key.
-Range columns_touched(const Problem& problem, const Sequence& sequence) {
-  const Range read = columns_in_use(problem, sequence);
-  if (problem.cache.appended == 0 || sequence.k_len == 0) return read;
-  const int32_t first_written = (sequence.k_len - problem.cache.appended) / problem.k.rows;
-  return {read.empty() ? first_written : smaller(read.begin, first_written), divide_up(sequence.k_len, problem.k.rows)};
+// Calls visit(column) for the table column of each key that a list names and its query sees.
+void for_each_listed_column(const Problem& problem, const Sequence& sequence, const auto& visit) {
+  for (int32_t query = 0; query < sequence.q_len; ++query) {
+    for (int32_t head = 0; head < problem.q.heads; head += problem.key_indices.heads_of_a_list) {
+      const KeyList list(problem, sequence, query, head);
+      for (int32_t place = 0; place < list.places(); ++place) {
+        if (const int32_t key = list.key(place); key != kNoKey) visit(key / problem.k.rows);
+      }
+    }
+  }
+}
+
+// Calls visit(column, is_written), perhaps more than once, for the table columns of the keys in use and of new keys,
+// which are stored even if no query sees them.
+void for_each_column(const Problem& problem, const Sequence& sequence, const auto& visit) {
+  if (problem.indexed()) {
+    for_each_listed_column(problem, sequence, [&](int32_t column) { visit(column, false); });
+  } else {
+    const Range read = columns_in_use(problem, sequence);
+    for (int32_t column = read.begin; column < read.end; ++column) visit(column, false);
+  }
+  if (problem.cache.appended == 0 || sequence.k_len == 0) return;
+  const int32_t first = (sequence.k_len - problem.cache.appended) / problem.k.rows;
+  for (int32_t column = first; column < divide_up(sequence.k_len, problem.k.rows); ++column) visit(column, true);
 }
 
 // Padding requests store nothing, so they may name any row.
@@ -97,11 +116,8 @@ void require_own_pages(const Problem& problem, const Call& call, int64_t apart) 
   const Argument& v_argument = call.v_block_table.given() ? call.v_block_table : call.block_table;
   const auto for_each_page = [&](const auto& visit) {
     for (int32_t index = 0; index < problem.sequences; ++index) {
-      const Sequence sequence = resolve_sequence(problem, index);
-      const Range columns = columns_touched(problem, sequence);
-      const int32_t first_written = (sequence.k_len - problem.cache.appended) / problem.k.rows;
-      for (int32_t column = columns.begin; column < columns.end; ++column)
-        visit(index, column, column >= first_written);
+      for_each_column(problem, resolve_sequence(problem, index),
+                      [&](int32_t column, bool is_written) { visit(index, column, is_written); });
     }
   };
   std::unordered_map<int64_t, bool> key_pages;  // And whether each is written.
@@ -122,12 +138,11 @@ void check_sequences(const Problem& problem, const Call& call) {
   if (!problem.ragged()) return;
   const auto check_pages = [&](const Sequence& sequence, const Indices& table, const Argument& table_argument,
                                const Rows& pool, const Argument& pool_argument) {
-    const Range columns = columns_touched(problem, sequence);
-    for (int32_t column = columns.begin; column < columns.end; ++column) {
-      if (resolve_page(table, pool, sequence.index, column) != kBadPage) continue;
+    for_each_column(problem, sequence, [&](int32_t column, bool /*is_written*/) {
+      if (resolve_page(table, pool, sequence.index, column) != kBadPage) return;
       fail_invalid(table_argument.name(), '[', sequence.index, ", ", column, "] is ", table.at(sequence.index, column),
                    "; expected one of ", pool_argument.name(), "'s ", pool.pages, " pages, counted from 0");
-    }
+    });
   };
   for (int32_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
@@ -142,6 +157,7 @@ void check_sequences(const Problem& problem, const Call& call) {
   }
   if (problem.cache.appended == 0) return;
   if (problem.cache.rows.given) require_own_rows(problem, call);
+  if (!call.v.given()) return;  // The values are columns of the keys.
   if (const auto apart = problem.paged() ? pages_apart(call.keys(), call.values()) : std::nullopt) {
     const bool values_are_keys = *apart == 0 && call.k.data() == call.v.data() && !call.rotary_cos.given() &&
                                  are_stored_alike(call, call.k, call.k_cache);

@@ -101,7 +101,9 @@ enum class FieldKind : uint8_t {
   X(seqused_q,       kLengths,     kBothPasses,       0,                          false, kSequsedQ)      \
   X(q_descale,       kDescale,     kForward | kCache, 0,                          false, kQDescale)      \
   X(k_descale,       kDescale,     kFp8Operations,    0,                          false, kKDescale)      \
-  X(v_descale,       kDescale,     kFp8Operations,    0,                          false, kVDescale)
+  X(v_descale,       kDescale,     kFp8Operations,    0,                          false, kVDescale)      \
+  X(qv,              kFloats,      kAttention,        0,                          false, kQv)            \
+  X(key_indices,     kIntegers,    kAttention,        0,                          false, kKeyIndices)
 
 // The features that no single field stands for, and the words for a provider that lacks one.
 #define HARKEN_OTHER_FEATURES(X)                                           \
@@ -113,7 +115,8 @@ enum class FieldKind : uint8_t {
   X(kFp8Keys,         "it takes no FP8 keys and values")                   \
   X(kFp8Queries,      "it takes no FP8 queries")                           \
   X(kTokenInvariance, "it has no invariance=\"token\"")                    \
-  X(kDenseSequsedK,   "it has no seqused_k on dense calls")
+  X(kDenseSequsedK,   "it has no seqused_k on dense calls")                \
+  X(kLargeHeads,      "it takes no head size over 256")
 
 // clang-format on
 

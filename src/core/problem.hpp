@@ -10,8 +10,11 @@
 
 namespace harken {
 
-inline constexpr int kMaxHeadDim = 256;
-inline constexpr int kWideBytes = 16;  // The most that a GPU's thread moves at once.
+inline constexpr int kMaxHeadDim = 256;      // Of any tensor, for a provider without Feature::kLargeHeads.
+inline constexpr int kMaxKeyDim = 576;       // With it: of q and k,
+inline constexpr int kMaxValueDim = 512;     // of v,
+inline constexpr int kMaxGradientDim = 512;  // and of all three in a backward pass.
+inline constexpr int kWideBytes = 16;        // The most that a GPU's thread moves at once.
 
 struct Device {
   int32_t type = HARKEN_CPU;
@@ -105,6 +108,16 @@ struct Descale {
   }
 };
 
+// Lists of the keys that queries see, of int32 or int64. They may live on the device. key_list.hpp reads them.
+struct KeyIndices {
+  Rows lists;  // With q's pages and rows, a head for each of a query's lists, and a column for each entry.
+  int32_t heads_of_a_list = 1;  // Query heads: all of them, a KV head's, or one.
+  bool given = false;           // Empty lists may have no data.
+  bool wide = false;
+
+  HARKEN_HOST_DEVICE int32_t places() const { return lists.columns; }
+};
+
 // The lengths of a call on a KV cache, whose queries are dense.
 struct Cache {
   bool given = false;
@@ -150,13 +163,22 @@ struct Problem {
   bool q_is_fp8 = false;             // Only beside k and v of its type, which is e4m3.
   Descale q_descale, k_descale, v_descale;
 
+  Rows qv;  // Like q, of its type and with its descale, but with v's columns. No columns means not given.
+  KeyIndices key_indices;
+
   HARKEN_HOST_DEVICE harken_dtype q_dtype() const { return q_is_fp8 ? fp8 : dtype; }
   HARKEN_HOST_DEVICE harken_dtype kv_dtype() const { return fp8 != HARKEN_ABSENT ? fp8 : dtype; }
   // The factor on the product of the stored q and k.
   HARKEN_HOST_DEVICE float score_scale(int32_t sequence, int32_t kv_head) const {
     return scale * (q_descale.at(sequence, kv_head) * k_descale.at(sequence, kv_head));
   }
+  // The same, but with qv only the part that both products share. Each then still needs k's or v's descale.
+  HARKEN_HOST_DEVICE float shared_score_scale(int32_t sequence, int32_t kv_head) const {
+    return has_qv() ? scale * q_descale.at(sequence, kv_head) : score_scale(sequence, kv_head);
+  }
 
+  HARKEN_HOST_DEVICE bool has_qv() const { return qv.columns > 0; }
+  HARKEN_HOST_DEVICE bool indexed() const { return key_indices.given; }
   HARKEN_HOST_DEVICE bool packed() const { return cu_seqlens_q.given; }
   // Whether sequences can differ in length, which only the device may know.
   HARKEN_HOST_DEVICE bool ragged() const { return packed() || cache.given || seqused_q.given || seqused_k.given; }

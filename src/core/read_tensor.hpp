@@ -26,7 +26,7 @@ inline Rows read_input(const Argument& input, const Argument& first, int rank, c
   if (input.rank() != rank) input.fail_shape(layout);
   const Rows rows = rows_of(input);
   if (rows.heads == 0) input.fail_shape("at least one head");
-  if (rows.columns == 0) fail_invalid(input.name(), " has head size 0; expected 1 to ", kMaxHeadDim);
+  if (rows.columns == 0) fail_invalid(input.name(), " has head size 0; expected at least 1");
   return rows;
 }
 

@@ -1,6 +1,7 @@
 #include "core/validate.hpp"
 
 #include <cmath>
+#include <string>
 
 #include "core/check_values.hpp"
 #include "core/read_tensor.hpp"
@@ -8,11 +9,6 @@
 
 namespace harken {
 namespace {
-
-void require_with(const Argument& argument, const Argument& needed) {
-  if (argument.given() && !needed.given())
-    fail_invalid(argument.name(), " needs ", needed.name(), ", which is missing");
-}
 
 // Dense, packed and paged calls are told apart by which arguments are there.
 void check_form(const Call& call) {
@@ -27,7 +23,6 @@ void check_form(const Call& call) {
 }
 
 void check_cache_form(const Call& call) {
-  require_with(call.k, call.v);
   require_with(call.v, call.k);
   require_with(call.rotary_cos, call.rotary_sin);
   require_with(call.rotary_sin, call.rotary_cos);
@@ -84,6 +79,7 @@ void read_outputs(const Call& call, Problem& problem) {
   problem.out = read_like(call.out, problem.q_is_fp8 ? call.out : call.q, call.q.rank(), like_q);
   if (call.lse.given() || call.is(op::kBackward)) problem.lse = read_lse(call.lse, call.q, like_q);
   if (call.out_remainder.given()) problem.out_remainder = read_remainder(call.out_remainder, call.out);
+  if (call.qv.given()) problem.qv = read_like(call.qv, call.q, call.q.rank(), like_q);
 }
 
 void read_sequences(const Call& call, Problem& problem) {
@@ -138,6 +134,22 @@ void read_tables(const Call& call, Problem& problem) {
                         : problem.k_table;
 }
 
+void read_key_indices(const Call& call, Problem& problem) {
+  const Argument& indices = call.key_indices;
+  if (!indices.given()) return;
+  indices.require_integers(call.q);
+  const Rows& q = problem.q;
+  Rows lists = indices.rank() == call.q.rank() ? rows_of(indices) : Rows{};
+  if ((lists.pages != 1 && lists.pages != q.pages) || lists.rows != q.rows ||
+      (lists.heads != 1 && lists.heads != problem.k.heads && lists.heads != q.heads)) {
+    indices.fail_shape('[', problem.packed() ? "" : std::to_string(q.pages) + " or 1, ", q.rows,
+                       ", H, n], where H is 1, the number of KV heads (", problem.k.heads, ") or that of query heads (",
+                       q.heads, ')');
+  }
+  if (lists.pages == 1) lists.page_stride = 0;
+  problem.key_indices = {lists, q.heads / lists.heads, true, indices.dtype() == HARKEN_INT64};
+}
+
 void read_head_values(const Call& call, Problem& problem) {
   const Argument& q = call.q;
   const int32_t heads = problem.q.heads;
@@ -162,7 +174,8 @@ int32_t window_bound(int64_t size) {
 }
 
 void read_scalars(const Call& call, Problem& problem) {
-  problem.scale = call.softmax_scale ? *call.softmax_scale : static_cast<float>(1 / std::sqrt(problem.q.columns));
+  const double terms = static_cast<double>(problem.q.columns) + problem.qv.columns;
+  problem.scale = call.softmax_scale ? *call.softmax_scale : static_cast<float>(1 / std::sqrt(terms));
   require_finite("softmax_scale", problem.scale);
   if (call.softcap < 0) {
     fail_invalid("softcap is ", call.softcap, "; expected a finite number above 0, or 0 for none");
@@ -175,9 +188,9 @@ void read_scalars(const Call& call, Problem& problem) {
   problem.invariance = static_cast<harken_invariance>(call.invariance);
 }
 
-void require_supported_head_size(const Argument& input, const Rows& rows) {
-  if (rows.columns > kMaxHeadDim) {
-    fail_unsupported(input.name(), " has head size ", rows.columns, "; sizes up to ", kMaxHeadDim, " are supported");
+void require_supported_head_size(const Argument& input, const Rows& rows, int most) {
+  if (rows.columns > most) {
+    fail_unsupported(input.name(), " has head size ", rows.columns, "; sizes up to ", most, " are supported");
   }
 }
 
@@ -187,7 +200,7 @@ void read_new_keys(const Call& call, Problem& problem, Append& append) {
   append.k = like;
   append.dtype = read_stored_type(call.k, call.k_cache);
   like.columns = problem.v.columns;
-  append.v = read_like(call.v, call.k, 4, like);
+  if (call.v.given()) append.v = read_like(call.v, call.k, 4, like);
 
   Cache& cache = problem.cache;
   if (like.rows > cache.most_cached) {
@@ -282,6 +295,7 @@ void settle_features(const Call& call, Problem& problem) {
   features.set(Feature::kCache, call.is(op::kCache));
   features.set(Feature::kTokenInvariance, problem.invariance == HARKEN_INVARIANCE_TOKEN);
   features.set(Feature::kDenseSequsedK, problem.seqused_k.given && !problem.packed());
+  features.set(Feature::kLargeHeads, larger(problem.q.columns, problem.v.columns) > kMaxHeadDim);
   const auto [left, right] = problem.window;
   features.set(Feature::kCausal, right == 0);
   features.set(Feature::kWindow, left != Window::kUnbounded || (right != 0 && right != Window::kUnbounded));
@@ -296,10 +310,12 @@ void read_attention(const Call& call, Work& work) {
   read_sequences(call, problem);
   read_namesakes(call, problem);
   read_tables(call, problem);
+  read_key_indices(call, problem);
   read_head_values(call, problem);
   read_scalars(call, problem);
-  require_supported_head_size(call.q, problem.q);
-  require_supported_head_size(call.values(), problem.v);
+  require_supported_head_size(call.q, problem.q, kMaxKeyDim);
+  require_supported_head_size(call.values(), problem.v, kMaxValueDim);
+  if (call.is_for_training()) require_gradients(call, problem);
   read_dropout(call, problem, work.dropout);
   if (call.is(op::kCache)) read_cache(call, problem, work.append);
   read_descales(call, problem);

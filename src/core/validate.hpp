@@ -25,6 +25,7 @@ Work validate(const Call& call);
 
 // Its steps that have files of their own.
 void read_dropout(const Call& call, const Problem& problem, Dropout& dropout);
+void require_gradients(const Call& call, const Problem& problem);
 void read_gradients(const Call& call, const Problem& problem, Gradients& gradients);
 Scatter read_scatter(const Call& call);
 Merge read_merge(const Call& call);

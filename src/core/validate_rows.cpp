@@ -25,15 +25,22 @@ Scatter read_scatter(const Call& call) {
   slots.require_integers(key);
   if (slots.rank() != 1) slots.fail_shape("[tokens]");
 
+  require_with(value, value_cache);
+  require_with(value_cache, value);
+  require_with(call.v_descale, value_cache);
+
   const Rows k = read_slot_rows(key, key, slots);
-  const Rows v = read_slot_rows(value, key, slots);
-  value.require_same_dtype(key);
-  value.require_shape({value.size(0), k.heads, v.columns});
   const Rows k_cache = read_input(key_cache, key, 4, "[pages, page_size, heads, head_size]");
   key_cache.require_shape({k_cache.pages, k_cache.rows, k.heads, k.columns});
-  Rows like_k_cache = k_cache;
-  like_k_cache.columns = v.columns;
-  const Rows v_cache = read_like(value_cache, key_cache, 4, like_k_cache);
+  Rows v, v_cache;
+  if (value.given()) {
+    v = read_slot_rows(value, key, slots);
+    value.require_same_dtype(key);
+    value.require_shape({value.size(0), k.heads, v.columns});
+    Rows like_k_cache = k_cache;
+    like_k_cache.columns = v.columns;
+    v_cache = read_like(value_cache, key_cache, 4, like_k_cache);
+  }
   Scatter scatter{key.device(),     read_stored_type(key, key_cache), k, v, k_cache, v_cache, indices_of(slots),
                   key_cache.dtype()};
   read_descales(call, scatter);

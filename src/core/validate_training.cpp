@@ -51,6 +51,15 @@ void read_dropout(const Call& call, const Problem& problem, Dropout& dropout) {
   dropout.s_dmask = read_s_dmask(call.s_dmask, problem.q_is_fp8 ? call.out : call.q, problem);
 }
 
+void require_gradients(const Call& call, const Problem& problem) {
+  if (problem.has_qv()) fail_unsupported(call.qv.name(), " is given, and a call with qv has no gradients");
+  static_assert(kMaxValueDim <= kMaxGradientDim);
+  if (problem.q.columns > kMaxGradientDim) {
+    fail_unsupported(call.q.name(), " has head size ", problem.q.columns, "; sizes up to ", kMaxGradientDim,
+                     " have gradients");
+  }
+}
+
 void read_gradients(const Call& call, const Problem& problem, Gradients& gradients) {
   const Argument& q = call.q;
   gradients.dout = read_like(call.dout, q, q.rank(), problem.out);

@@ -47,7 +47,7 @@ void read_types(const Call& call, Problem& problem) {
   if (!is_fp8(k.dtype())) return;
 
   problem.fp8 = k.dtype();
-  if (call.will_train || call.is(op::kBackward) || call.out_remainder.given()) {
+  if (call.is_for_training()) {
     fail_unsupported(k.name(), " has dtype ", DtypeName{k.dtype()}, ", and a call with FP8 tensors has no gradients");
   }
   if (q.dtype() == HARKEN_FLOAT8_E5M2) {

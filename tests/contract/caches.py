@@ -9,7 +9,9 @@ CACHES = ("k_cache", "v_cache")
 
 def _dense_queries(batch):
     q = batch.q.unflatten(0, (len(batch.q_lens), max(batch.q_lens.tolist(), default=0)))
-    return {"q": q, "out": q.new_full((*q.shape[:3], batch.v.shape[2]), NAN, dtype=batch.out_dtype), **batch.options}
+    out = q.new_full((*q.shape[:3], batch.v.shape[2]), NAN, dtype=batch.out_dtype)
+    beside_q = {name: rows.unflatten(0, q.shape[:2]) for name, rows in batch.beside_q.items()}
+    return {"q": q, "out": out, **beside_q, **batch.options}
 
 
 def contiguous_cache(batch, spare=3, rows=None, left_pads=None):

@@ -3,7 +3,7 @@
 Everything is built on the CPU and copied to the device whole, strides and surroundings included.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -54,6 +54,7 @@ class Batch:
     options: dict
     has_edges: bool = True  # Such as NaN left of every window, which a borrowed provider need not withstand.
     out_dtype: torch.dtype | None = None  # For an FP8 q.
+    beside_q: dict = field(default_factory=dict)  # Arguments with a row for each query: qv and key_indices.
 
     def q_rows(self, sequence):
         return slice(*starts(self.q_lens)[sequence : sequence + 2].tolist())
@@ -62,9 +63,23 @@ class Batch:
         return slice(*starts(self.k_lens)[sequence : sequence + 2].tolist())
 
     def select(self, sequences):
-        q = torch.cat([self.q[self.q_rows(index)] for index in sequences])
+        def own_queries(rows):
+            return torch.cat([rows[self.q_rows(index)] for index in sequences])
+
+        q, beside_q = own_queries(self.q), {name: own_queries(rows) for name, rows in self.beside_q.items()}
         k, v = (torch.cat([rows[self.k_rows(index)] for index in sequences]) for rows in (self.k, self.v))
-        return replace(self, q_lens=self.q_lens[sequences], k_lens=self.k_lens[sequences], q=q, k=k, v=v)
+        lengths = {"q_lens": self.q_lens[sequences], "k_lens": self.k_lens[sequences]}
+        return replace(self, **lengths, q=q, k=k, v=v, beside_q=beside_q)
+
+    def counts(self, sequence):
+        """How often each query's list names each key, as [Hq, Sq, Sk]. Without key_indices, once."""
+        shape = self.q.shape[1], int(self.q_lens[sequence]), int(self.k_lens[sequence])
+        if "key_indices" not in self.beside_q:
+            return torch.ones(()).expand(shape)
+        lists = self.beside_q["key_indices"][self.q_rows(sequence)].long().transpose(0, 1)
+        lists = lists.where((lists >= 0) & (lists < shape[2]), shape[2])
+        counts = torch.zeros(*lists.shape[:2], shape[2] + 1).scatter_add(2, lists, torch.ones(lists.shape))
+        return counts[..., :-1].repeat_interleave(shape[0] // len(lists), 0)
 
 
 class Result(NamedTuple):
@@ -114,17 +129,22 @@ def starts(lengths):
 
 
 def keys_in_use(batch):
-    """The row in the batch, the sequence and the position of each key that is not left of every query's window."""
+    """The row in the batch, the sequence and the position of each key that is not left of every query's window.
+
+    With key_indices, only of those that some list names.
+    """
     sequence = torch.repeat_interleave(batch.k_lens)
     position = torch.arange(len(sequence)) - starts(batch.k_lens)[sequence]
     used = batch.q_lens[sequence] > 0
     if (left := batch.options.get("window_size", (-1, -1))[0]) >= 0 and batch.has_edges:
         used &= (batch.k_lens - batch.q_lens)[sequence] - position <= left
+    if "key_indices" in batch.beside_q:
+        used &= torch.cat([batch.counts(index).sum((0, 1)) > 0 for index in range(len(batch.k_lens))])
     return used.nonzero()[:, 0], sequence[used], position[used]
 
 
 def _scattered(rows, places, size):
-    memory = rows.new_full((size, *rows.shape[1:]), NAN)
+    memory = rows.new_full((size, *rows.shape[1:]), NAN if rows.is_floating_point() else 0)
     memory[places] = rows
     return memory
 
@@ -133,6 +153,7 @@ def _queries(batch, padding):
     q = _scattered(batch.q, slice(len(batch.q)), len(batch.q) + padding)
     return {
         "q": q,
+        **{name: _scattered(rows, slice(len(rows)), len(q)) for name, rows in batch.beside_q.items()},
         "out": q.new_full((*q.shape[:2], batch.v.shape[2]), NAN, dtype=batch.out_dtype),
         "cu_seqlens_q": starts(batch.q_lens).int(),
         "max_seqlen_q": max(batch.q_lens.tolist(), default=0),
@@ -175,7 +196,7 @@ def dense(batch):
     """For sequences of equal lengths."""
     call, count = packed(batch), len(batch.q_lens)
     q_len, k_len = call["max_seqlen_q"], call["max_seqlen_k"]
-    lengths = {"q": q_len, "out": q_len, "k": k_len, "v": k_len}
+    lengths = {"q": q_len, "out": q_len, "k": k_len, "v": k_len} | dict.fromkeys(batch.beside_q, q_len)
     return {name: call[name].unflatten(0, (count, length)) for name, length in lengths.items()} | batch.options
 
 

@@ -8,8 +8,11 @@ from contract.calls import INF, packed, run, starts
 from harken.check import accuracy
 
 
-def _attend(q, k, v, slopes, sinks, options):
-    """Sequences of one size: q [B, Hkv, G, Sq, D], k and v [B, Hkv, 1, Sk, D], slopes and sinks [B, Hkv, G, 1, 1]."""
+def _attend(options, q, k, v, slopes, sinks, counts=None):
+    """Sequences of one size: q [B, Hkv, G, Sq, D], k and v [B, Hkv, 1, Sk, D], slopes and sinks [B, Hkv, G, 1, 1].
+
+    `counts` [B, Hkv, G, Sq, Sk] says how often key_indices names each key.
+    """
     q_len, k_len = q.shape[-2], k.shape[-2]
     offset = torch.arange(k_len, device=q.device) - torch.arange(k_len - q_len, k_len, device=q.device)[:, None]
     left, right = options.get("window_size", (-1, -1))
@@ -20,6 +23,8 @@ def _attend(q, k, v, slopes, sinks, options):
     if softcap := options.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
     biased = (scores - slopes * offset.abs()).masked_fill(hidden, -INF)
+    if counts is not None:
+        biased, hidden = biased + counts.log(), hidden | (counts == 0)
     logits = torch.cat([biased, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
     weights = logits.softmax(-1)[..., :-1].nan_to_num(0.0)  # A row with no key and no sink is 0 / 0.
     spread = (weights.square() @ v.square().sum(-1, keepdim=True)).sqrt()[..., 0]
@@ -29,8 +34,8 @@ def _attend(q, k, v, slopes, sinks, options):
 
 
 def _stood_for(batch, name):
-    x, lengths = getattr(batch, name).double(), batch.q_lens if name == "q" else batch.k_lens
-    if (descale := batch.options.get(f"{name}_descale")) is None:
+    x, lengths = (vars(batch) | batch.beside_q)[name].double(), batch.q_lens if name[0] == "q" else batch.k_lens
+    if (descale := batch.options.get(f"{name[0]}_descale")) is None:
         return x
     descale = torch.as_tensor(descale).expand(len(lengths), batch.k.shape[1]).repeat_interleave(lengths, 0)
     return x * descale.repeat_interleave(x.shape[1] // descale.shape[1], 1)[..., None]
@@ -39,6 +44,8 @@ def _stood_for(batch, name):
 def expected(batch, device="cpu"):
     """Leaves out the floor for float16's subnormal weights, which these tests' inputs do not need."""
     q, k, v = (_stood_for(batch, name).to(device) for name in "qkv")
+    if "qv" in batch.beside_q:
+        q, k = torch.cat([q, _stood_for(batch, "qv").to(device)], -1), torch.cat([k, v], -1)
     heads, kv_heads = q.shape[1], k.shape[1]
     slopes, sinks = (
         torch.as_tensor(batch.options.get(name, default)).to(device).double().expand(len(batch.q_lens), heads)
@@ -51,7 +58,9 @@ def expected(batch, device="cpu"):
         k_rows = (starts(batch.k_lens)[alike, None] + torch.arange(k_len)).to(device)
         by_head = [x.movedim(1, 2) for x in (q[q_rows], k[k_rows], v[k_rows])]
         by_head += [x[alike.to(device)][..., None, None] for x in (slopes, sinks)]
-        parts = _attend(*(x.unflatten(1, (kv_heads, x.shape[1] // kv_heads)) for x in by_head), batch.options)
+        if "key_indices" in batch.beside_q:
+            by_head.append(torch.stack([batch.counts(index) for index in alike.tolist()]).to(q))
+        parts = _attend(batch.options, *(x.unflatten(1, (kv_heads, x.shape[1] // kv_heads)) for x in by_head))
         for term, part in zip(terms, parts, strict=True):
             term[q_rows] = part.flatten(1, 2).movedim(1, 2)
     return accuracy.Expected(*(term.cpu().numpy() for term in terms))

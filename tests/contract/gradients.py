@@ -23,7 +23,8 @@ def plain_scores(q, k, slopes, options):
 def sequences_of(batch, q, k):
     slopes = batch.options.get("alibi_slopes", torch.zeros(())).double().expand(len(batch.q_lens), q.shape[1])
     for index, slope in enumerate(slopes):
-        yield index, plain_scores(q[batch.q_rows(index)], k[batch.k_rows(index)], slope, batch.options)
+        scores = plain_scores(q[batch.q_rows(index)], k[batch.k_rows(index)], slope, batch.options)
+        yield index, scores + batch.counts(index).to(scores).log() if "key_indices" in batch.beside_q else scores
 
 
 def plain_attention(batch, q, k, v, learnable_sink=None, kept=None):

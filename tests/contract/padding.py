@@ -22,7 +22,7 @@ class Padded:
 
 
 def _spread(rows, places, shape):
-    memory = rows.new_full((shape.numel(), *rows.shape[1:]), NAN)
+    memory = rows.new_full((shape.numel(), *rows.shape[1:]), NAN if rows.is_floating_point() else 0)
     memory[places] = rows
     return memory.unflatten(0, shape)
 
@@ -41,6 +41,7 @@ def padded_dense(batch, used=("seqused_k",), spare=3):
             call[f"seqused_{side}"], room = lengths.int(), room + spare
         places[side] = _places(lengths, torch.full_like(lengths, room))
         call |= {name: _spread(getattr(batch, name), places[side], torch.Size((len(lengths), room))) for name in names}
+    call |= {name: _spread(rows, places["q"], call["q"].shape[:2]) for name, rows in batch.beside_q.items()}
     call["out"] = call["q"].new_full((*call["q"].shape[:-1], batch.v.shape[-1]), NAN)
     return Padded(call, places["q"], places["k"])
 
@@ -51,6 +52,7 @@ def padded_packed(batch, layout=packed):
     call, q_rows = layout(batch), _places(batch.q_lens, rooms)
     q = _spread(batch.q, q_rows, torch.Size([int(rooms.sum()) + 5]))
     call |= {"q": q, "out": q.new_full((*q.shape[:-1], batch.v.shape[-1]), NAN)}
+    call |= {name: _spread(rows, q_rows, q.shape[:1]) for name, rows in batch.beside_q.items()}
     call |= {"cu_seqlens_q": starts(rooms).int(), "seqused_q": batch.q_lens.int()}
     k_starts = starts(batch.k_lens) if call["cu_seqlens_k"] is None else call["cu_seqlens_k"]
     return Padded(call, q_rows, _places(batch.k_lens, k_starts.diff().long()))

@@ -22,6 +22,8 @@ MISTAKES = {
     "seqused_k has shape [2]; expected [1]": lambda call: {"seqused_k": call["cu_seqlens_q"]},
     "block_table has dtype float32; expected int32 or int64": lambda call: {"block_table": torch.zeros(1, 2)},
     "cu_seqlens_k is missing": lambda call: {"seqused_k": None},
+    "qv has shape [5, 4, 8]; expected [5, 4, 64]": lambda call: {"qv": call["q"][..., :8]},
+    "key_indices has shape [5, 3, 2]; expected [5, H, n]": lambda call: {"key_indices": torch.zeros(5, 3, 2).int()},
     "softcap is -1": lambda call: {"softcap": -1.0},
 }
 
@@ -40,8 +42,9 @@ def test_a_wrong_call_is_refused(target, message):
     assert_refused(target, call | MISTAKES[message](call), harken.InvalidArgument, message)
 
 
-def test_a_head_size_over_256_is_refused(target):
-    assert_refused(target, packed(random_batch(target, [(5, 9)], dims=(264, 64))), harken.Unsupported, "head size 264")
+@pytest.mark.parametrize(("dims", "message"), [((577, 64), "q has head size 577"), ((64, 513), "v has head size 513")])
+def test_too_large_a_head_size_is_refused(target, dims, message):
+    assert_refused(target, packed(random_batch(target, [(5, 9)], dims=dims)), harken.Unsupported, message)
 
 
 def test_a_provider_that_cannot_train_says_so_before_it_runs(target):

@@ -90,6 +90,29 @@ TEST_P(CpuKernel, Fp8) {
   }
 }
 
+TEST_P(CpuKernel, LargestHeadsAndQv) {
+  expect_right_at_any_thread_count(with_qv(paged({{1, 35}, {6, 9}}, 1, 3, 576, 512)));
+  const Problem odd = with_qv(paged({{1, 35}, {6, 9}}, 2, 3, 13, 8, kCausal));
+  expect_right_at_any_thread_count(odd);
+  for (const Problem& problem : in_fp8(odd)) expect_right_at_any_thread_count(problem);
+}
+
+TEST_P(CpuKernel, KeyIndices) {
+  for (const int32_t lists : {1, 2, 6}) {
+    SCOPED_TRACE(lists);
+    const Problem problem = with_every_option(paged({{1, 300}, {2, 0}, {3, 280}}, 2, 3, 9, 16, {250, 0}));
+    expect_right_at_any_thread_count(with_lists(problem, lists, 400, 300));
+  }
+  expect_right_at_any_thread_count(with_lists(paged({{1, 90}}, 1, 30, 8, 16), 1, 1500, 90));  // Split by keys.
+}
+
+TEST_P(CpuKernel, GradientsOfLargestHeadsAndOfKeyIndices) {
+  expect_right_gradients_at_any_thread_count(packed({{1, 35}, {3, 9}}, 1, 3, 512, 511));
+  const Problem problem = with_lists(with_every_option(packed({{70, 290}, {3, 10}}, 1, 3, 9, 16)), 1, 400, 290);
+  ASSERT_THAT(schedule_gradients(problem, 7).tasks, testing::Contains(testing::Field(&GradientTask::wants_dq, false)));
+  expect_right_gradients_at_any_thread_count(problem, {.probability = 0.25, .seed = indices({3, 4}), .s_dmask = {}});
+}
+
 TEST_P(CpuKernel, Fp8Writes) {
   expect_quantised_as_the_reference_does([&](const Problem& problem, const Append& append, const Scatter& scatter) {
     for (const int32_t part : {1, 0}) kernel.append(problem, append, {part, 2});

@@ -135,6 +135,14 @@ TEST_F(Dispatch, AFeatureThatIsNotDeclaredIsRefusedByName) {
        [&] {
          call.args.seqused_q = on_device(call.ints({2}, {1, 1}));
        }},
+      {Feature::kQv, "it has no qv",
+       [&] {
+         call.args.qv = on_device(call.filled({5, 4, 6}, 1));
+       }},
+      {Feature::kKeyIndices, "it has no key_indices",
+       [&] {
+         call.args.key_indices = on_device(call.ints({5, 1, 0}, {}));
+       }},
       {Feature::kCausal, "it has no causal", [&] { options.causal = 1; }},
       {Feature::kWindow, "it has no window_size", [&] { call.set_window(1, 0); }},
       {Feature::kAlibi, "it has no alibi_slopes", [&] { options.alibi_slopes = on_device(call.filled({4}, 1)); }},
@@ -154,6 +162,21 @@ TEST_F(Dispatch, AFeatureThatIsNotDeclaredIsRefusedByName) {
   }
   best.has.set(Feature::kFloat32, false);
   expect_failure(HARKEN_UNSUPPORTED, HasSubstr("q has dtype float32"));
+}
+
+TEST_F(Dispatch, AHeadSizeOver256IsAFeature) {
+  for (const bool of_values : {false, true}) {
+    call = packed_call();
+    call.move_to({HARKEN_CUDA, kDevice});
+    for (harken_tensor* tensor : {of_values ? &call.args.v : &call.args.q, of_values ? &call.args.out : &call.args.k}) {
+      const int64_t rows = tensor->shape[0], heads = tensor->shape[1];
+      *tensor = call.filled({rows, heads, 257}, 1).on(HARKEN_CUDA, kDevice);
+    }
+    second.has.set(Feature::kLargeHeads, false);
+    expect_failure(HARKEN_UNSUPPORTED, HasSubstr("best: it takes no head size over 256"));
+    second.has.set(Feature::kLargeHeads);
+    EXPECT_EQ(chosen(), "second");
+  }
 }
 
 TEST_F(Dispatch, SequsedKOnPackedCallsDoesNotVouchForDenseOnes) {

@@ -48,6 +48,19 @@ TEST_P(Portable, Fp8) {
   }
 }
 
+TEST_P(Portable, LargeHeads) { check(paged({{1, 35}, {12, 9}}, 1, 3, 576, 300)); }
+
+TEST_P(Portable, Qv) {
+  const Problem wide = with_qv(paged({{1, 70}, {3, 9}}, 1, 3, 13, 136, kCausal));
+  check(wide);
+  check(in_fp8(wide).back());
+}
+
+TEST_P(Portable, KeyIndices) {
+  check(with_lists(with_every_option(paged({{1, 300}, {1, 0}}, 1, 9, 8, 8, {250, 0})), 1, 600, 300));
+  check(with_lists(paged({{2, 30}}, 1, 2, 8, 8, kCausal), 2, 9, 30));
+}
+
 TEST_P(Portable, Fp8Writes) {
   expect_quantised_as_the_reference_does([&](const Problem& problem, const Append& append, const Scatter& scatter) {
     portable.append(problem, append, nullptr);

@@ -129,6 +129,23 @@ class Problems {
     return problem;
   }
 
+  Problem with_qv(Problem problem) {
+    problem.qv = random_rows(1, problem.q.rows, problem.q.heads, problem.v.columns, dtype);
+    problem.scale = 1 / std::sqrt(static_cast<float>(problem.q.columns + problem.v.columns));
+    return problem;
+  }
+
+  // Entries from -`keys` / 4 to `keys`, so that some are skipped and some repeat. Places 64 to 191 are all skipped.
+  Problem with_lists(Problem problem, int32_t lists, int32_t places, int32_t keys) {
+    const Rows rows = unwritten(1, problem.q.rows, lists, places, HARKEN_INT32);
+    std::uniform_int_distribution<int32_t> uniform(-keys / 4, keys);
+    for (int64_t index = 0; index < size_of(rows); ++index) {
+      if (!Range{64, 192}.contains(index % places)) static_cast<int32_t*>(rows.data)[index] = uniform(random_);
+    }
+    problem.key_indices = {rows, problem.q.heads / lists, true};
+    return problem;
+  }
+
   // Another for each sequence and KV head.
   Descale descales(int32_t sequences, int32_t heads, float least) {
     const Rows table = unwritten(1, sequences, heads, 1, HARKEN_FLOAT32);
@@ -157,6 +174,7 @@ class Problems {
     Problem& all = problems.emplace_back(Problem(problems.back()));
     all.q_is_fp8 = true;
     all.q = rounded(wide.q, all.fp8);
+    if (wide.has_qv()) all.qv = rounded(wide.qv, all.fp8);
     all.q_descale = descales(wide.sequences, wide.k.heads, 0.3F);
     return problems;
   }

@@ -68,7 +68,7 @@ TEST(Validate, Shapes) {
       {dense_call, SPOIL(args.q.rank = 3), "q has shape [2, 3, 4]; expected [batch, seqlen_q, heads, head_size]"},
       {dense_call, SPOIL(args.q.shape[2] = 3), "q has 3 heads, not a multiple of k's 2"},
       {dense_call, SPOIL(args.k.shape[2] = 0), "k has shape [2, 5, 0, 8]; expected at least one head"},
-      {dense_call, SPOIL(args.v.shape[3] = 0), "v has head size 0; expected 1 to 256"},
+      {dense_call, SPOIL(args.v.shape[3] = 0), "v has head size 0; expected at least 1"},
       {dense_call, SPOIL(args.k.shape[0] = 1), "k has batch size 1 but q has batch size 2"},
       {dense_call, SPOIL(args.v.shape[1] = 4), "v has shape [2, 4, 2, 6]; expected [2, 5, 2, 6]"},
       {dense_call, SPOIL(args.out.shape[3] = 8), "out has shape [2, 3, 4, 8]; expected [2, 3, 4, 6]"},
@@ -117,8 +117,8 @@ TEST(Validate, OptionsAndContext) {
 
 TEST(Validate, WhatIsLegalButNotSupported) {
   expect_messages<Unsupported>({
-      {dense_call, SPOIL(args.q.shape[3] = args.k.shape[3] = 257), "q has head size 257; sizes up to 256"},
-      {dense_call, SPOIL(args.v.shape[3] = args.out.shape[3] = 512), "v has head size 512"},
+      {dense_call, SPOIL(args.q.shape[3] = args.k.shape[3] = 577), "q has head size 577; sizes up to 576"},
+      {dense_call, SPOIL(args.v.shape[3] = args.out.shape[3] = 513), "v has head size 513; sizes up to 512"},
       {packed_call, SPOIL(args.k.shape[0] = int64_t{1} << 31),
        "k has shape [2147483648, 2, 8]; sizes up to 2147483647"},
       {dense_call, SPOIL(call.move_to({10, 0})), "no provider can run this call on rocm:0"},

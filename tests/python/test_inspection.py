@@ -50,11 +50,11 @@ def test_explain_allocates_no_result():
 
 
 def test_explain_says_why_nobody_would_run_a_call():
-    wide = np.ones((1, 2, 1, 264), np.float32)
+    wide = np.ones((1, 2, 1, 600), np.float32)
     explanation = harken.explain(harken.flash_attn_func, wide, wide, wide)
     assert explanation.provider is None
     assert set(explanation.refusals) == NAMES
-    assert "head size 264" in explanation.refusals["reference"]
+    assert "head size 600" in explanation.refusals["reference"]
     assert f"reference: {explanation.refusals['reference']}" in str(explanation)
 
 

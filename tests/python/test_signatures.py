@@ -12,7 +12,8 @@ OPTIONS = (
     "deterministic=False, return_attn_probs=False"
 )
 DESCALES = "q_descale=None, k_descale=None, v_descale=None"
-COMMON = f"learnable_sink=None, {DESCALES}, return_softmax_lse=False, invariance='batch', provider=None"
+SCORES = f"qv=None, key_indices=None, learnable_sink=None, {DESCALES}"
+COMMON = f"{SCORES}, return_softmax_lse=False, invariance='batch', provider=None"
 USED = "seqused_q=None, seqused_k=None"
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 SIGNATURES = {
@@ -30,8 +31,8 @@ SERVING_SIGNATURES = {
         "(q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
         "cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, "
         "window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, "
-        "return_softmax_lse=False, out=None, *, v_block_table=None, learnable_sink=None, "
-        f"{DESCALES}, invariance='batch', provider=None)"
+        "return_softmax_lse=False, out=None, *, v_block_table=None, "
+        f"{SCORES}, invariance='batch', provider=None)"
     ),
     "reshape_and_cache_flash": (
         "(key, value, key_cache, value_cache, slot_mapping, *, k_descale=None, v_descale=None, provider=None)"
@@ -61,7 +62,10 @@ def test_every_function_passes_on_every_option(name):
             arguments.append(np.array([0, 6]) if parameter.startswith("cu_") else 6)
     options = {"softmax_scale": 0.3, "causal": True, "window_size": (2, 2), "softcap": 1.5}
     options |= {"alibi_slopes": np.float32([0.1, 0.2]), "learnable_sink": np.float32([1, 2])}
+    options |= {"qv": qkv[:, ::-1, 0], "key_indices": np.arange(18).reshape(1, 6, 1, 3) % 7}
     want, want_lse = harken.flash_attn_func(*(tensors[x] for x in "qkv"), **options, return_softmax_lse=True)
+    if "varlen" in name:
+        options |= {name: options[name][0] for name in ("qv", "key_indices")}
 
     out, lse, s_dmask = function(*arguments, **options, return_attn_probs=True)
     np.testing.assert_array_equal(out.reshape(want.shape), want)

@@ -17,11 +17,18 @@ def _has_values(*tensors: Tensor | None) -> bool:
     return not any(x is not None and (x.is_meta or is_fake(x)) for x in tensors)
 
 
+def _listed_scores(key_indices: Tensor, batch: int) -> Any:
+    """Skipped entries count too."""
+    return (batch if key_indices.ndim == 4 else 1) * key_indices.shape[-3] * key_indices.shape[-1]
+
+
 def _scores(call: Call) -> Any:
     """How many pairs of a query and a key each head has. Without values, all sequences are taken for the longest."""
     q_starts, k_starts = call["cu_seqlens_q"], call["cu_seqlens_k"]
     used = call.get("seqused_q"), call["seqused_k"]
     batch, lengths = batch_and_longest(call)
+    if call.get("key_indices") is not None:
+        return _listed_scores(call["key_indices"], batch)
     if not _has_values(q_starts, k_starts, *used) or q_starts is used[0] is used[1] is None:
         return batch * lengths[0] * lengths[1]
     if q_starts is not None:
@@ -32,6 +39,7 @@ def _scores(call: Call) -> Any:
 
 def _count(products_over_d: int, products_over_dv: int, call: Call) -> Any:
     *_, heads, value_size = out_shape(call["q"], call["k"], call["v"])
+    products_over_dv += call.get("qv") is not None
     return 2 * _scores(call) * heads * (products_over_d * call["q"].shape[-1] + products_over_dv * value_size)
 
 
@@ -46,7 +54,8 @@ def _count_cache_call(call: Call) -> Any:
         keys = int(((lengths + new_keys) * (lengths >= 0)).expand(batch).sum())
     if left_pads is not None and _has_values(left_pads):
         keys = max(0, keys - int(left_pads.sum()))
-    return 2 * queries * keys * heads * (head_size + call["v_cache"].shape[-1])
+    scores = queries * keys if call.get("key_indices") is None else _listed_scores(call["key_indices"], batch)
+    return 2 * scores * heads * (head_size + call["v_cache"].shape[-1] * (1 if call.get("qv") is None else 2))
 
 
 _FORMULAS = {

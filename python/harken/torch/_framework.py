@@ -37,7 +37,7 @@ class PyTorch(Framework):
         return torch.empty(size, dtype=torch.uint8, device=torch.device(GPU_NAME, gpu))
 
     def autocast(self, call: Call) -> Call:
-        """Brings q, k and v to autocast's type, as SDPA does. A given `out` fixes the type."""
+        """Brings q, k, v and qv to autocast's type, as SDPA does. A given `out` fixes the type."""
         q = call["q"]
         device = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
         if (
@@ -47,7 +47,7 @@ class PyTorch(Framework):
         ):
             return call
         dtype, cast = torch.get_autocast_dtype(device), {**call}
-        for name in ("q", "k", "v"):
+        for name in ("q", "k", "v", "qv"):
             if isinstance(x := call.get(name), torch.Tensor) and x.dtype is not dtype and x.dtype in _FLOATS:
                 cast[name] = x.to(dtype)
         return cast

@@ -112,5 +112,6 @@ _implement(
 _implement(_schemas.kvcache_read, _read_cache, _fake_cache)
 _implement(_schemas.kvcache_append, partial(_native.run, in_operator, _native.CACHE), _fake_cache)
 _implement(_schemas.scatter, partial(_native.run, in_operator, _native.SCATTER), lambda _call: {})
+_implement(_schemas.scatter_keys, partial(_native.run, in_operator, _native.SCATTER), lambda _call: {})
 _implement(_schemas.merge, partial(_native.run, in_operator, _native.MERGE), _fake_merge, _autograd.MERGING)
 _implement(_schemas.merge_with_remainders, partial(_native.run, in_operator, _native.MERGE), _fake_merge)

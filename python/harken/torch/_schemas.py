@@ -98,6 +98,9 @@ scatter = Operator(
     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, str? provider",
     (),
 )
+scatter_keys = Operator(
+    "scatter_keys", SCATTER, "Tensor key, Tensor(a!) key_cache, Tensor slot_mapping, str? provider", ()
+)
 merge = Operator("merge", MERGE, f"{_STATES}, str? provider", ("out", "lse"))
 merge_with_remainders = Operator(
     "merge_with_remainders",

@@ -33,8 +33,9 @@ def run(operation: int, call: Call) -> Call:
     if operation == _native.CACHE:
         return _attend_to_cache(call)
     if operation == _native.SCATTER:
-        _check(call, ("key", "value", "key_cache", "value_cache", "slot_mapping"))
-        return _write(_schemas.scatter, call)
+        values = () if call["value"] is None and call["value_cache"] is None else ("value", "value_cache")
+        _check(call, ("key", "key_cache", "slot_mapping", *values))
+        return _write(_schemas.scatter if values else _schemas.scatter_keys, call)
     _check(call, MERGING.inputs, MERGING.inputs)
     _check_rank(call, "out_a", 3, 4)
     return _schemas.merge(call)

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <initializer_list>
 
-#include "providers/cpu/query_row.hpp"
+#include "providers/cpu/key_walk.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
@@ -22,13 +22,17 @@ class Attention {
         dropout_(dropout),
         unit_(unit),
         scratch_(scratch),
-        queries_{scratch.queries, padded_columns(problem.q.columns) / Type::kStepTerms},
+        queries_{scratch.queries,
+                 (padded_columns(problem.q.columns) + padded_columns(problem.qv.columns)) / Type::kStepTerms},
         scores_{scratch.scores, Scratch::kScoreStride},
         value_columns_(round_up(problem.v.columns, kPanel)),
+        k_steps_(divide_up(problem.q.columns, Type::kStepTerms)),
+        score_steps_(k_steps_ + divide_up(problem.qv.columns, Type::kStepTerms)),
         k_(problem.k, problem.k_table, unit, kQuadBytes / kSize),
-        v_(problem.v, problem.v_table, unit, kPanel) {
+        v_(problem.v, problem.v_table, unit, problem.has_qv() ? larger(kPanel, kQuadBytes / kSize) : kPanel),
+        walk_(problem, unit) {
     describe_rows(problem, dropout, unit, rows_);
-    keys_ = seen_by(rows_, unit.head_rows);
+    keys_ = walk_.start(rows_);
   }
 
   void attend() {
@@ -77,7 +81,7 @@ class Attention {
   void load_queries_as() {
     for (int32_t row = 0; row < unit_.rows(); ++row) {
       if (row + kRowsAhead < unit_.rows()) view<Query>(problem_.q, rows_[row + kRowsAhead]).prefetch();
-      load_operands(view<Query>(problem_.q, rows_[row]), problem_.q.columns, queries_.row(row));
+      load_query<Query>(problem_, unit_.sequence, rows_[row], queries_.row(row));
     }
   }
 
@@ -100,14 +104,28 @@ class Attention {
          start_ += kTileKeys) {
       if (start_ % kKeysBetweenInterrupts == 0 && scratch_.interrupt->is_requested()) return;
       const Range keys = within_tile(keys_, start_);
-      k_.locate(start_, keys);
-      v_.locate(start_, keys);
+      tile_ = locate(start_, keys);
       if (unit_.narrow) {
         narrow_tile(keys, partial);
       } else {
         wide_tile(keys, partial);
       }
     }
+  }
+
+  TileKeys locate(int64_t start, Range keys) {
+    const TileKeys tile = walk_.tile(start);
+    k_.locate(tile, keys);
+    v_.locate(tile, keys);
+    return tile;
+  }
+
+  // The right operands of a panel's scores, in load_query's order.
+  void pack_panel(int32_t key, int32_t head, float* panel) {
+    pack_keys<Type>(k_.readable({key, key + kPanel}, head, scratch_.staged), problem_.k.columns, panel);
+    if (!problem_.has_qv()) return;
+    pack_keys<Type>(v_.readable({key, key + kPanel}, head, scratch_.staged), problem_.v.columns,
+                    panel + int64_t{k_steps_} * kPanel);
   }
 
   float* key_panel(int32_t key) const { return scratch_.keys + key * queries_.stride; }
@@ -117,8 +135,8 @@ class Attention {
   template <typename Meanwhile>
   void score(int32_t rows, int32_t first, const float* panel, Matrix scores, Meanwhile& meanwhile) const {
     with_rows(rows, [&]<int kRows>() {
-      score_block<Type, kRows>(queries_.from(first), panel, divide_up(problem_.q.columns, Type::kStepTerms),
-                               rows_[first].scale * Type::kUnit, scores, meanwhile);
+      score_block<Type, kRows>(queries_.from(first), panel, score_steps_, rows_[first].scale * Type::kUnit, scores,
+                               meanwhile);
     });
   }
 
@@ -127,7 +145,7 @@ class Attention {
   void wide_tile(Range keys, const Partial& partial) {
     const Range panels = whole_panels(keys);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
-      pack_keys<Type>(k_.readable({key, key + kPanel}, 0, scratch_.staged), problem_.k.columns, key_panel(key));
+      pack_panel(key, 0, key_panel(key));
       const Range used = steps_of<Type>(overlap(keys, {key, key + kPanel}));
       const auto values = v_.readable(keys_of(used), 0, scratch_.staged);
       for (int64_t index = 0; index < used.size(); ++index) {
@@ -138,7 +156,7 @@ class Attention {
     }
     // This tile's addresses are done with.
     const Range next = within_tile(keys_, start_ + kTileKeys);
-    if (!next.empty()) k_.locate(start_ + kTileKeys, next), v_.locate(start_ + kTileKeys, next);
+    if (!next.empty()) locate(start_ + kTileKeys, next);
     const int32_t subtiles = divide_up(unit_.head_rows, kSubtileRows);
     for (int32_t index = 0; index < subtiles; ++index) {
       const int32_t first = index * kSubtileRows;
@@ -202,7 +220,7 @@ class Attention {
       Lookahead lookahead = key + kPanel < panels.end ? Lookahead(k_, panel_of(key + kPanel), heads)
                                                       : Lookahead(v_, panel_of(panels.begin), heads);
       for (int32_t head = 0; head < heads; ++head) {
-        pack_keys<Type>(k_.readable({key, key + kPanel}, head, scratch_.staged), problem_.k.columns, scratch_.keys);
+        pack_panel(key, head, scratch_.keys);
         for_each_block(head, [&](int32_t row, int32_t rows) {
           score(rows, row, scratch_.keys, scores_.from(row, key), lookahead);
         });
@@ -236,7 +254,7 @@ class Attention {
   Lookahead next_tile(int32_t heads) {
     const Range keys = overlap(within_tile(keys_, start_ + kTileKeys), {0, kPanel});
     if (keys.empty()) return {};
-    k_.locate(start_ + kTileKeys, keys);
+    k_.locate(walk_.tile(start_ + kTileKeys), keys);
     return {k_, keys, heads};
   }
 
@@ -261,7 +279,7 @@ class Attention {
     for (int32_t index = 0; index < count; ++index) {
       const ScoreRow scores{scores_.row(index), span_of(index)};
       if (problem_.softcap > 0) scores.cap(problem_.softcap);
-      rows_[first + index].bias_and_hide(problem_, scores, start_);
+      rows_[first + index].bias_and_hide(problem_, scores, tile_);
       float& largest = partial.largest[first + index];
       const float earlier = largest;
       largest = scores.largest(earlier);
@@ -273,7 +291,7 @@ class Attention {
       const ScoreRow scores{scores_.row(index), span_of(index)};
       float& sum = partial.sum[first + index];
       sum = sum * factors_[index] + scores.exponentiate(partial.largest[first + index]);
-      if (dropout_.active()) scores.drop(rows_[first + index].mask, start_);
+      if (dropout_.active()) scores.drop(rows_[first + index].mask, tile_);
       scores.template to_operands<Type>(weight_scale_);
     }
   }
@@ -356,10 +374,14 @@ class Attention {
   const Matrix queries_;
   const Matrix scores_;
   const int32_t value_columns_;
+  const int32_t k_steps_;
+  const int32_t score_steps_;
   TileRows<Type> k_;
   TileRows<Type> v_;
-  Range keys_;         // Those that some row sees.
-  int64_t start_ = 0;  // The current tile's first key.
+  KeyWalk walk_;
+  Range keys_;         // Those that some row sees, as the walk numbers them.
+  int64_t start_ = 0;  // The current tile's first key, likewise.
+  TileKeys tile_{};
   float weight_scale_ = Type::kWeightScale;
   float factors_[kFewRows] = {};
   bool written_[kUnitRows] = {};

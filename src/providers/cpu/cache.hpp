@@ -54,8 +54,8 @@ class Rotation {
 
  private:
   const Rotary& rotary_;
-  float cosines_[kMaxHeadDim] = {}, sines_[kMaxHeadDim] = {};
-  float twice_[kMaxHeadDim * 3 / 2 + kLanes] = {};
+  float cosines_[kMaxKeyDim] = {}, sines_[kMaxKeyDim] = {};
+  float twice_[kMaxKeyDim * 3 / 2 + kLanes] = {};
 };
 
 // Rotates a token if `rotation` is not null, and quantises it if the types differ. All else is copied bit for bit.
@@ -71,9 +71,9 @@ class Rotation {
       });
     }
     // Only rows that are not rotated can need more than one round.
-    for (int64_t first = 0; first < computed; first += kMaxHeadDim) {
-      const auto count = static_cast<int32_t>(smaller<int64_t>(computed - first, kMaxHeadDim));
-      float values[kMaxHeadDim];
+    for (int64_t first = 0; first < computed; first += kMaxKeyDim) {
+      const auto count = static_cast<int32_t>(smaller<int64_t>(computed - first, kMaxKeyDim));
+      float values[kMaxKeyDim];
       with_any_type(from.dtype, [&]<typename Type>(Type) {
         const RowView<Type> row = from.row<Type>(head, first, count);
         for (int32_t column = 0; column < count; column += kLanes) store(values + column, row.read(column));

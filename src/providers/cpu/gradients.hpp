@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "providers/cpu/query_row.hpp"
+#include "providers/cpu/key_walk.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
@@ -64,12 +64,15 @@ class Backward {
         dk_{key_sums, dq_.stride},
         dv_{dk_.row(task.wants_dkv ? task.keys.size() : 0), padded_columns(problem.v.columns)},
         k_(problem.k, problem.k_table, unit_, kPanel),
-        v_(problem.v, problem.v_table, unit_, kQuadBytes / sizeof(typename Type::Bits)) {}
+        v_(problem.v, problem.v_table, unit_, kQuadBytes / sizeof(typename Type::Bits)),
+        walk_(problem, unit_) {}
 
   void run() {
     if (task_.wants_dkv) std::memset(dk_.data, 0, key_sum_floats(problem_, task_.keys.size()) * sizeof(float));
-    for (unit_.first_row = task_.first_row; unit_.first_row < task_.end_row; unit_.first_row += kGradientRows) {
-      unit_.head_rows = static_cast<int32_t>(smaller<int64_t>(task_.end_row - unit_.first_row, kGradientRows));
+    const int64_t run = rows_of_a_run(problem_, task_.sequence);
+    for (unit_.first_row = task_.first_row; unit_.first_row < task_.end_row; unit_.first_row += unit_.head_rows) {
+      const int64_t rows_left = smaller(task_.end_row - unit_.first_row, run - unit_.first_row % run);
+      unit_.head_rows = static_cast<int32_t>(smaller<int64_t>(rows_left, kGradientRows));
       run_unit();
       if (scratch_.interrupt->is_requested()) return;
     }
@@ -118,7 +121,7 @@ class Backward {
 
   void run_unit() {
     describe_rows(problem_, dropout_, unit_, rows_);
-    const Range keys = overlap(seen_by(rows_, unit_.head_rows), task_.keys);
+    const Range keys = walk_.start(rows_, task_.keys);
     if (task_.wants_dq) std::memset(dq_.data, 0, unit_.head_rows * dq_.stride * sizeof(float));
     if (!keys.empty()) {
       load_rows();
@@ -169,8 +172,9 @@ class Backward {
   }
 
   void load_tile(Range keys) {
-    k_.locate(start_, keys);
-    v_.locate(start_, keys);
+    tile_ = walk_.tile(start_);
+    k_.locate(tile_, keys);
+    v_.locate(tile_, keys);
     const Range panels = whole_panels(keys);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
       pack_keys<Type>(v_.readable({key, key + kPanel}, 0, scratch_.staged), problem_.v.columns, v_by_key(key));
@@ -237,7 +241,7 @@ class Backward {
     const QueryRow& row = rows_[index];
     const ScoreRow scores{weights_.row(band_row), span}, dscores{dscores_.row(band_row), span};
     auto [delta, lse] = terms_[index];
-    if (dropout_.active()) dscores.drop(row.mask, start_);
+    if (dropout_.active()) dscores.drop(row.mask, tile_);
     if (problem_.softcap > 0) {
       scores.cap(problem_.softcap);
       for (int32_t key = span.begin; key < span.end; key += kLanes) {
@@ -246,13 +250,13 @@ class Backward {
       }
       delta = 0;
     }
-    row.bias_and_hide(problem_, scores, start_);
+    row.bias_and_hide(problem_, scores, tile_);
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
       const Floats weights = weights_of(load(scores.scores + key), lse);
       store(scores.scores + key, weights);
       store(dscores.scores + key, weights * (load(dscores.scores + key) - delta));
     }
-    if (dropout_.active()) scores.drop(row.mask, start_);
+    if (dropout_.active()) scores.drop(row.mask, tile_);
     scores.to_operands<Type>(1);
     dscores.to_operands<Type>(1);
   }
@@ -284,14 +288,25 @@ class Backward {
       store_pair(scratch_.by_key + step * kPanel, down_rows(left, step, panel));
     }
     const Transposed by_key{scratch_.by_key, kPanel};
+    const auto sums_of = [&](int32_t key) { return sums.from(tile_[key] - task_.keys.begin); };
+    // Listed keys are not neighbours, and may repeat, so their terms gather in a buffer first.
+    const bool listed = tile_.listed != nullptr;
+    const Matrix to = listed ? Matrix{scratch_.listed_sums, sums.stride} : sums_of(keys.begin);
+    if (listed) std::memset(to.data, 0, keys.size() * to.stride * sizeof(float));
     for (int32_t column = 0; column < right.columns; column += kPanel) {
       for (int32_t key = keys.begin; key < keys.end; key += kBlockRows) {
         with_rows(keys.end - key, [&]<int kRows>() {
           add_block<Type, kRows>(by_key.from(key - panel, steps.begin),
                                  right.panel(column, subtile.first / kTerms + steps.begin), steps.size(),
-                                 sums.from(start_ + key - task_.keys.begin, column));
+                                 to.from(key - keys.begin, column));
         });
       }
+    }
+    for (int32_t key = keys.begin; listed && key < keys.end; ++key) {
+      float* own = sums_of(key).data;
+      const float* terms = to.row(key - keys.begin);
+      for (int32_t column = 0; column < right.columns; column += kLanes)
+        store(own + column, load(own + column) + load(terms + column));
     }
   }
 
@@ -305,7 +320,9 @@ class Backward {
   const Matrix weights_, dscores_;  // A subtile's S and then P, and its dP and then dS.
   const Matrix dq_, dk_, dv_;
   TileRows<Type> k_, v_;
-  int64_t start_ = 0;  // The current tile's first key.
+  KeyWalk walk_;
+  int64_t start_ = 0;  // The current tile's first key, as the walk numbers them.
+  TileKeys tile_{};
   QueryRow rows_[kGradientRows];
   RowTerms terms_[kGradientRows] = {};
 };

@@ -13,7 +13,7 @@ struct QueryRow {
   int32_t head;
   int32_t position;
   Range visible;
-  float scale;  // On the product of the stored q and k.
+  float scale;  // On the product of load_query's operands with the stored keys.
   float slope;
   RowMask mask;
 
@@ -30,9 +30,10 @@ struct QueryRow {
     return static_cast<float*>(tensor.data)[tensor.offset(sequence.q_page, sequence.q_begin + query, head)];
   }
 
-  // The steps after the softcap, for the tile that begins at key `start`.
-  void bias_and_hide(const Problem& problem, ScoreRow scores, int64_t start) const {
-    if (problem.alibi_slopes.data != nullptr) scores.add_alibi(slope, start - position);
+  // The steps after the softcap.
+  void bias_and_hide(const Problem& problem, ScoreRow scores, TileKeys tile) const {
+    const int64_t start = tile.start;
+    if (problem.alibi_slopes.data != nullptr) scores.add_alibi(slope, tile, position);
     if (visible.begin > start || visible.end < start + kTileKeys) scores.hide_all_but(within_tile(visible, start));
   }
 };
@@ -50,7 +51,7 @@ inline void describe_rows(const Problem& problem, const Dropout& dropout, const 
                 head,
                 position,
                 problem.window.visible(position, sequence.k_len),
-                problem.score_scale(sequence.index, kv_head),
+                problem.shared_score_scale(sequence.index, kv_head),
                 problem.alibi_slopes.data != nullptr ? head_value(problem.alibi_slopes, sequence.index, head) : 0,
                 dropout.active() ? RowMask(dropout, sequence.index, head, query) : RowMask()};
       if (++member == group) member = 0, ++query;
@@ -73,6 +74,22 @@ inline void load_operands(RowView<Type> row, int32_t columns, float* operands) {
       store(operands + column, row.read(column));
     }
   }
+}
+
+// The left operands of a score: the steps of q, and then those of qv.
+template <typename Type>
+inline void load_query(const Problem& problem, const Sequence& sequence, const QueryRow& row, float* operands) {
+  load_operands(row.in<Type>(problem.q, sequence), problem.q.columns, operands);
+  if (!problem.has_qv()) return;
+  float* qv = operands + divide_up(problem.q.columns, Type::kStepTerms);
+  load_operands(row.in<Type>(problem.qv, sequence), problem.qv.columns, qv);
+  if (problem.fp8 == HARKEN_ABSENT) return;
+  // One sum takes both products, so each side brings its own descale.
+  const int32_t kv_head = row.head / problem.group_size();
+  const float k_descale = problem.k_descale.at(sequence.index, kv_head);
+  const float v_descale = problem.v_descale.at(sequence.index, kv_head);
+  for (int32_t column = 0; column < problem.q.columns; ++column) operands[column] *= k_descale;
+  for (int32_t column = 0; column < problem.qv.columns; ++column) qv[column] *= v_descale;
 }
 
 // The steps of a product that cover some of its terms. A term that only fills a step must be zero on one side.

@@ -25,26 +25,31 @@ int32_t even_part(int64_t count, double most, int32_t step) {
 
 // Of some rows of one KV head, if each sees as many keys as any.
 double cost_of(const Problem& problem, const Sequence& sequence, int64_t head_rows) {
-  const int64_t keys = smaller<int64_t>(int64_t{problem.window.left} + problem.window.right + 1, sequence.k_len);
-  return (static_cast<double>(head_rows) + kRowsToReadAKey) * (static_cast<double>(keys) + kKeysToMoveARow) *
-         (problem.k.columns + problem.v.columns);
+  const int64_t window = int64_t{problem.window.left} + problem.window.right + 1;
+  const int64_t keys = problem.indexed() ? problem.key_indices.places() : smaller<int64_t>(window, sequence.k_len);
+  const int64_t readings = problem.indexed() ? divide_up(head_rows, rows_of_a_run(problem, sequence)) : 1;
+  return (static_cast<double>(head_rows) + kRowsToReadAKey * static_cast<double>(readings)) *
+         (static_cast<double>(keys) + kKeysToMoveARow) * (problem.k.columns + problem.qv.columns + problem.v.columns);
 }
 
 // About `parts` tasks for dk and dv, and as many for dq. Under a causal mask, early keys and late rows take longest.
-void add_parts(const GradientTask& whole, double parts, std::vector<GradientTask>& tasks) {
-  const auto step = [parts](int64_t count, int64_t multiple) {
-    return (static_cast<int64_t>(static_cast<double>(count) / parts) / multiple + 1) * multiple;
+void add_parts(const Problem& problem, const GradientTask& whole, double parts, std::vector<GradientTask>& tasks) {
+  const auto step = [](int64_t count, double steps, int64_t multiple) {
+    return (static_cast<int64_t>(static_cast<double>(count) / steps) / multiple + 1) * multiple;
   };
+  // Every part reads every list and query, which less than a tile of each list's keys would not repay.
+  const double key_parts =
+      problem.indexed() ? smaller<double>(parts, problem.key_indices.places() / kTileKeys + 1) : parts;
   GradientTask part = whole;
   part.wants_dq = false;
   for (int64_t key = 0; key < whole.keys.end; key = part.keys.end) {
-    const int64_t end = smaller<int64_t>(key + step(whole.keys.end, kTileKeys), whole.keys.end);
+    const int64_t end = smaller<int64_t>(key + step(whole.keys.end, key_parts, kTileKeys), whole.keys.end);
     part.keys = {static_cast<int32_t>(key), static_cast<int32_t>(end)};
     tasks.push_back(part);
   }
   part = whole;
   part.wants_dkv = false;
-  const int64_t rows = step(whole.end_row, kGradientRows);
+  const int64_t rows = step(whole.end_row, parts, kGradientRows);
   for (; part.end_row > 0; part.end_row = part.first_row) {
     part.first_row = (part.end_row - 1) / rows * rows;
     tasks.push_back(part);
@@ -78,7 +83,7 @@ GradientSchedule schedule_gradients(const Problem& problem, int available_thread
       const GradientTask whole{sequence, head, 0, int64_t{sequence.q_len} * problem.group_size(), {0, sequence.k_len}};
       const double end = loads.top() + cost;
       if (end > kLatestEnd * share) {
-        add_parts(whole, cost / share * kTasksPerThread, parts);
+        add_parts(problem, whole, cost / share * kTasksPerThread, parts);
         continue;
       }
       loads.pop();
@@ -122,33 +127,36 @@ const SplitUnit& Schedule::owner_of(int64_t chunk_task) const {
 
 int64_t Schedule::rows_of(const Sequence& sequence) const { return int64_t{sequence.q_len} * problem_.group_size(); }
 
-int64_t Schedule::units_of(const Cut& cut) const {
-  return divide_up<int64_t>(rows_of(cut.sequence), cut.head_rows) * divide_up(problem_.k.heads, cut.heads);
+int64_t Schedule::blocks_of(const Cut& cut) const {
+  return rows_of(cut.sequence) / cut.run * divide_up<int64_t>(cut.run, cut.head_rows);
 }
+
+int64_t Schedule::units_of(const Cut& cut) const { return blocks_of(cut) * divide_up(problem_.k.heads, cut.heads); }
 
 // A head's units are neighbours, so that they find its keys in cache. Later rows come first: under a causal mask they
 // take longest.
 Unit Schedule::unit_of(const Cut& cut, int64_t index) const {
-  const int64_t rows = rows_of(cut.sequence);
-  const auto blocks = larger<int64_t>(divide_up<int64_t>(rows, cut.head_rows), 1);
+  const auto blocks = larger<int64_t>(blocks_of(cut), 1);
+  const auto blocks_of_a_run = larger<int64_t>(divide_up<int64_t>(cut.run, cut.head_rows), 1);
   const auto head = static_cast<int32_t>(index / blocks * cut.heads);
-  const int64_t first_row = (blocks - 1 - index % blocks) * cut.head_rows;
+  const int64_t block = blocks - 1 - index % blocks, row_in_run = block % blocks_of_a_run * cut.head_rows;
   return {.sequence = cut.sequence,
           .kv_heads = {head, head + smaller(cut.heads, problem_.k.heads - head)},
-          .first_row = first_row,
-          .head_rows = static_cast<int32_t>(smaller<int64_t>(cut.head_rows, rows - first_row)),
-          .narrow = rows <= kNarrowRows};
+          .first_row = block / blocks_of_a_run * cut.run + row_in_run,
+          .head_rows = static_cast<int32_t>(smaller<int64_t>(cut.head_rows, cut.run - row_in_run)),
+          .narrow = cut.run <= kNarrowRows};
 }
 
 // Makes units as large as `share` allows. A sequence of few rows is cut by keys first, which repeats no reading.
 void Schedule::add(const Sequence& sequence, double share) {
-  const int64_t rows = rows_of(sequence);
-  const Range chunks = Chunks::covering(sequence.keys_in_use(problem_.window));
+  const int64_t rows = rows_of_a_run(problem_, sequence);
+  const Range chunks = Chunks::covering(places_in_use(problem_, sequence));
   constexpr int32_t kMostSplitChunks = 160;  // About seven million keys. Each chunk holds a partial result.
-  const bool splits = rows <= kFewRows && chunks.size() > 1 && chunks.size() <= kMostSplitChunks;
+  const bool splits = rows_of(sequence) <= kFewRows && chunks.size() > 1 && chunks.size() <= kMostSplitChunks;
   const double heads_in_share = share * (splits ? chunks.size() : 1) / cost_of(problem_, sequence, rows);
-  Cut cut{sequence};
-  if (rows <= kNarrowRows) {
+  Cut cut{sequence, rows};
+  const bool heads_share_keys = !problem_.indexed() || problem_.key_indices.heads_of_a_list == problem_.q.heads;
+  if (rows <= kNarrowRows && heads_share_keys) {
     cut.heads = even_part(problem_.k.heads, smaller(heads_in_share, kFewRows / static_cast<double>(rows)), 1);
   }
   const double most_rows = splits ? kUnitRows : heads_in_share * static_cast<double>(rows);

@@ -38,6 +38,7 @@ class Schedule {
   // One sequence's units.
   struct Cut {
     Sequence sequence;
+    int64_t run = 1;        // Its rows_of_a_run.
     int32_t heads = 1;      // Of a unit.
     int32_t head_rows = 0;  // Likewise.
     double cost = 0;        // Likewise.
@@ -45,6 +46,7 @@ class Schedule {
   };
 
   int64_t rows_of(const Sequence& sequence) const;
+  int64_t blocks_of(const Cut& cut) const;  // Into which a KV head's rows are cut.
   int64_t units_of(const Cut& cut) const;
   Unit unit_of(const Cut& cut, int64_t index) const;
   void add(const Sequence& sequence, double share);

@@ -3,52 +3,58 @@
 
 #include <cstdint>
 
-#include "providers/cpu/query_row.hpp"
+#include "providers/cpu/key_walk.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
-// For a unit of one row. Leaves the places of hidden keys as they are, or zero. `Type` is that of K.
+// For a unit of one row. Leaves the places of hidden keys as they are. `Type` is that of K.
 template <typename Type>
 void write_signed_weights(const Problem& problem, const Dropout& dropout, const Unit& unit) {
   QueryRow row{};
   describe_rows(problem, dropout, unit, &row);
-  if (row.visible.empty()) return;
-  float query[kMaxHeadDim];
-  with_any_type(problem.q_dtype(), [&]<typename Query>(Query) {
-    load_operands(row.in<Query>(problem.q, unit.sequence), problem.q.columns, query);
-  });
-  TileRows<Type> k(problem.k, problem.k_table, unit, 1);
+  KeyWalk walk(problem, unit);
+  if (walk.start(&row).empty()) return;
+  float query[kMostScoreTerms];
+  with_any_type(problem.q_dtype(),
+                [&]<typename Query>(Query) { load_query<Query>(problem, unit.sequence, row, query); });
+  const auto add_products = [&](const float* left, const Rows& pool, const Indices& table, TileKeys tile, Range keys,
+                                float* sums) {
+    TileRows<Type> right(pool, table, unit, 1);
+    right.locate(tile, keys);
+    for (int32_t key = keys.begin; key < keys.end; ++key) {
+      const RowView<Type> view(const_cast<std::byte*>(right.rows()[key]), 0, pool.column_stride, pool.columns);
+      Floats sum{};
+      for (int32_t column = 0; column < pool.columns; column += kLanes) sum += load(left + column) * view.read(column);
+      sums[key] += row.scale * sum_of_lanes(sum);
+    }
+  };
   const auto for_each_tile = [&](auto body) {
     for (int64_t start = round_down(row.visible.begin, kTileKeys); start < row.visible.end; start += kTileKeys) {
       const Range keys = within_tile(row.visible, start);
-      float tile[kTileKeys] = {};
-      k.locate(start, keys);
-      for (int32_t key = keys.begin; key < keys.end; ++key) {
-        const RowView<Type> view(const_cast<std::byte*>(k.rows()[key]), 0, problem.k.column_stride, problem.k.columns);
-        Floats sum{};
-        for (int32_t column = 0; column < problem.k.columns; column += kLanes)
-          sum += load(query + column) * view.read(column);
-        tile[key] = row.scale * sum_of_lanes(sum);
-      }
-      const ScoreRow scores{tile, whole_panels(keys)};
+      const TileKeys tile = walk.tile(start);
+      float sums[kTileKeys] = {};
+      add_products(query, problem.k, problem.k_table, tile, keys, sums);
+      if (problem.has_qv()) add_products(query + problem.k.columns, problem.v, problem.v_table, tile, keys, sums);
+      const ScoreRow scores{sums, whole_panels(keys)};
       if (problem.softcap > 0) scores.cap(problem.softcap);
-      row.bias_and_hide(problem, scores, start);
-      body(scores, start, keys);
+      row.bias_and_hide(problem, scores, tile);
+      body(scores, tile, keys);
     }
   };
 
   float largest = -kLargestFloat;
-  for_each_tile([&](ScoreRow scores, int64_t /*start*/, Range /*keys*/) { largest = scores.largest(largest); });
-  for_each_tile([&](ScoreRow scores, int64_t start, Range keys) {
+  for_each_tile([&](ScoreRow scores, TileKeys /*tile*/, Range /*keys*/) { largest = scores.largest(largest); });
+  for_each_tile([&](ScoreRow scores, TileKeys tile, Range keys) {
     scores.exponentiate(largest);
-    for (int32_t key = round_down(keys.begin, kLanes); key < keys.end; key += kLanes) {
-      const Floats weights = load(scores.scores + key);
-      const auto dropped = lanes_within(keys, key) & ~row.mask.keeps(key_numbers(start + key));
-      with_plain_type(problem.dtype, [&]<typename Out>(Out) {
-        const RowView<Out> out(dropout.s_dmask, unit.sequence.index, row.query, row.head);
-        out.write(static_cast<int32_t>(start + key), dropped ? -weights : weights);
-      });
-    }
+    const Rows& s_dmask = dropout.s_dmask;
+    const int64_t first = s_dmask.offset(unit.sequence.index, row.query, row.head);
+    with_plain_type(problem.dtype, [&]<typename Out>(Out) {
+      for (int32_t key = keys.begin; key < keys.end; ++key) {
+        const float weight =
+            row.mask.keeps(static_cast<uint32_t>(tile[key])) ? scores.scores[key] : -scores.scores[key];
+        RowView<Out>(s_dmask.data, first + tile[key] * s_dmask.column_stride, 1, 1).write(0, splat(weight));
+      }
+    });
   });
 }
 

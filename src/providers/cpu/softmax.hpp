@@ -51,10 +51,6 @@ inline auto lanes_within(Range keys, int32_t first) {
   return (lanes >= static_cast<float>(keys.begin)) & (lanes < static_cast<float>(keys.end));
 }
 
-inline Words key_numbers(int64_t first) {
-  return static_cast<uint32_t>(first) + __builtin_convertvector(lane_numbers(), Words);
-}
-
 // One row of a tile's scores. Only the whole panels of `span` hold any.
 struct ScoreRow {
   float* scores;
@@ -66,10 +62,9 @@ struct ScoreRow {
     }
   }
 
-  // `offset` is from the row's position to the tile's first key.
-  void add_alibi(float slope, int64_t offset) const {
+  void add_alibi(float slope, TileKeys tile, int32_t position) const {
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
-      const Floats distance = absolute(static_cast<float>(offset + key) + lane_numbers());
+      const Floats distance = absolute(tile.distances_from(position, key));
       store(scores + key, multiply_add(distance, splat(-slope), load(scores + key)));
     }
   }
@@ -104,10 +99,10 @@ struct ScoreRow {
     return sum_of_lanes(sum);
   }
 
-  // Zeroes what dropout drops, in the tile that begins at key `start`.
-  void drop(RowMask mask, int64_t start) const {
+  // Zeroes what dropout drops.
+  void drop(RowMask mask, TileKeys tile) const {
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
-      store(scores + key, mask.keeps(key_numbers(start + key)) ? load(scores + key) : Floats{});
+      store(scores + key, mask.keeps(tile.numbers(key)) ? load(scores + key) : Floats{});
     }
   }
 

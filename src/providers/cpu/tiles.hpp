@@ -25,6 +25,24 @@ inline Range within_tile(Range keys, int64_t start) {
   return {place(keys.begin), place(keys.end)};
 }
 
+// The keys of one tile: a stretch of the sequence, or some of a list's.
+struct TileKeys {
+  int64_t start;
+  const int32_t* listed;  // Null, or kTileKeys of them.
+
+  int64_t operator[](int32_t index) const { return listed != nullptr ? listed[index] : start + index; }
+
+  // These two are for a vector's worth, from `index` on.
+  Words numbers(int32_t index) const {
+    if (listed != nullptr) return load<Words>(listed + index);
+    return static_cast<uint32_t>(start + index) + __builtin_convertvector(lane_numbers(), Words);
+  }
+  Floats distances_from(int32_t position, int32_t index) const {
+    if (listed == nullptr) return static_cast<float>(start + index - position) + lane_numbers();
+    return __builtin_convertvector(Vector<int32_t, kLanes>(numbers(index) - static_cast<uint32_t>(position)), Floats);
+  }
+};
+
 // The addresses of one tile of K or V, in a unit's first KV head.
 template <typename Type>
 class TileRows {
@@ -37,19 +55,19 @@ class TileRows {
       : tensor_(tensor), table_(table), unit_(unit), read_columns_(round_up(tensor.columns, multiple)) {}
 
   // The rest of a panel repeats its nearest key, which is then masked: other memory and table entries are never read.
-  void locate(int64_t start, Range keys) {
+  void locate(TileKeys tile, Range keys) {
     keys_ = keys;
     const Sequence& sequence = unit_.sequence;
     for (int32_t key = keys.begin; key < keys.end;) {
       int32_t page = sequence.k_page;
-      auto row = static_cast<int32_t>(sequence.k_begin + start + key);
+      auto row = static_cast<int32_t>(sequence.k_begin + tile[key]);
       if (table_.given) {
         page = resolve_page(table_, tensor_, sequence.index, row / tensor_.rows);
         row %= tensor_.rows;
       }
       const auto* first =
           static_cast<const std::byte*>(tensor_.data) + tensor_.offset(page, row, unit_.kv_heads.begin) * kSize;
-      const int32_t run = smaller(keys.end - key, tensor_.rows - row);
+      const int32_t run = tile.listed != nullptr ? 1 : smaller(keys.end - key, tensor_.rows - row);
       const int64_t stride = tensor_.row_stride * kSize;
       for (int32_t next = 0; next < run; ++next) rows_[key++] = first + next * stride;
     }

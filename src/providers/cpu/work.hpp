@@ -7,7 +7,7 @@
 
 #include "core/chunking.hpp"
 #include "core/interrupt.hpp"
-#include "core/sequence.hpp"
+#include "core/key_list.hpp"
 #include "core/training.hpp"
 
 namespace harken::cpu {
@@ -24,12 +24,13 @@ inline constexpr int kFewRows = 128;    // The most rows of a unit that has seve
 using Chunks = Chunking<9, 3>;
 
 // The same rows of some KV heads of one sequence. Row r is head r % group_size of the group, at query r / group_size.
+// They lie within one run (see rows_of_a_run), so with key_indices they have one list.
 struct Unit {
   Sequence sequence;
   Range kv_heads;
-  int64_t first_row = 0;  // A multiple of kRowStep.
+  int64_t first_row = 0;  // A multiple of kRowStep from its run's first.
   int32_t head_rows = 0;
-  bool narrow = false;  // The sequence has at most kNarrowRows rows.
+  bool narrow = false;  // The run has at most kNarrowRows rows.
 
   int32_t rows() const { return kv_heads.size() * head_rows; }
 };
@@ -51,17 +52,19 @@ inline constexpr size_t partial_floats(int32_t rows, int32_t columns) {
   return static_cast<size_t>(padded_columns(rows)) * 2 + static_cast<size_t>(rows) * padded_columns(columns);
 }
 
+inline constexpr int kMostScoreTerms = kMaxKeyDim + kMaxValueDim;  // Those of q·k, and of qv·v.
+
 // One thread's memory. Its contents mean nothing between units, and a call touches only what its head size needs.
 struct alignas(64) Scratch {
   static constexpr int kScoreStride = kTileKeys + 16;  // Not a power of two, which would crowd a few cache sets.
 
-  float queries[kUnitRows * kMaxHeadDim];
-  float total[partial_floats(kUnitRows, kMaxHeadDim)];
-  float chunk[partial_floats(kUnitRows, kMaxHeadDim)];
-  float keys[kTileKeys * kMaxHeadDim];
-  float values[(kTileKeys + 1) * kMaxHeadDim];
+  float queries[kUnitRows * kMostScoreTerms];
+  float total[partial_floats(kUnitRows, kMaxValueDim)];
+  float chunk[partial_floats(kUnitRows, kMaxValueDim)];
+  float keys[kTileKeys * kMostScoreTerms];
+  float values[(kTileKeys + 1) * kMaxValueDim];
   float scores[kFewRows * kScoreStride];
-  std::byte staged[sizeof(float) * kTileKeys * kMaxHeadDim];
+  std::byte staged[sizeof(float) * padded_columns(1) * kMaxKeyDim];
   Interrupt* interrupt;  // The call's. After one, a task skips its remaining tiles.
 };
 
@@ -88,18 +91,19 @@ inline size_t key_sum_floats(const Problem& problem, int32_t keys) {
 
 // As Scratch, for the backward pass.
 struct alignas(64) GradientScratch {
-  float q[kGradientRows * kMaxHeadDim];
-  float dout[kGradientRows * kMaxHeadDim];
-  float q_panels[(kGradientRows + 1) * kMaxHeadDim];
-  float dout_panels[(kGradientRows + 1) * kMaxHeadDim];
-  float dq[kGradientRows * kMaxHeadDim];
-  float k_by_key[kTileKeys * kMaxHeadDim];
-  float v_by_key[kTileKeys * kMaxHeadDim];
-  float k_by_column[(kTileKeys + 1) * kMaxHeadDim];
+  float q[kGradientRows * kMaxGradientDim];
+  float dout[kGradientRows * kMaxGradientDim];
+  float q_panels[(kGradientRows + 1) * kMaxGradientDim];
+  float dout_panels[(kGradientRows + 1) * kMaxGradientDim];
+  float dq[kGradientRows * kMaxGradientDim];
+  float k_by_key[kTileKeys * kMaxGradientDim];
+  float v_by_key[kTileKeys * kMaxGradientDim];
+  float k_by_column[(kTileKeys + 1) * kMaxGradientDim];
   float weights[kGradientSubtileRows * Scratch::kScoreStride];
   float dscores[kGradientSubtileRows * Scratch::kScoreStride];
   float by_key[kGradientSubtileRows * padded_columns(1)];
-  std::byte staged[sizeof(float) * padded_columns(1) * kMaxHeadDim];
+  float listed_sums[padded_columns(1) * kMaxGradientDim];
+  std::byte staged[sizeof(float) * padded_columns(1) * kMaxGradientDim];
   Interrupt* interrupt;
 };
 

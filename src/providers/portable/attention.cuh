@@ -22,18 +22,26 @@ struct KeyOffsets {
   int64_t k[kTileKeys], v[kTileKeys];
 };
 
+// And with key_indices which keys they are, or kNoKey.
+struct ListedKeys : KeyOffsets {
+  alignas(kWideBytes) int32_t keys[kTileKeys];
+};
+
 // `Type` is that of K and V. Unless it is FP8, q and out have it too.
 template <typename Type, int kGroups, Job kJob>
 class Attention {
  public:
   static constexpr int kOwnRows = kJob == kTall ? rows_of_a_thread(kGroups) : 1;
   static constexpr int kRows = kTeams * kOwnRows;
+  static constexpr bool kGeneral = kGroups == kGeneralGroups;
 
  protected:
   using Weights = Tile<gpu::Float32, kRows, kTileKeys>;
 
+  using Offsets = std::conditional_t<kGeneral, ListedKeys, KeyOffsets>;
+
   struct Header {
-    int64_t q_offsets[kRows];
+    int64_t q_offsets[kGeneral ? 2 * kRows : kRows];  // Those of qv follow.
     Query queries[kRows];
     Item item;
     float score_scale, value_scale;  // Only for FP8.
@@ -44,16 +52,22 @@ class Attention {
       : params_(params), problem_(params.problem), header_(header) {
     __syncthreads();
     if (threadIdx.x < kRows) {
-      const Query query = header.queries[threadIdx.x] = query_of(problem_, item, threadIdx.x);
       const Sequence& own = item.sequence;
-      header.q_offsets[threadIdx.x] =
-          query.token < own.q_len ? problem_.q.offset(own.q_page, own.q_begin + query.token, query.head) : kNoRow;
+      Query query = query_of(problem_, item, threadIdx.x);
+      if (kGeneral && static_cast<int>(threadIdx.x) >= live_rows<true>(problem_, item)) query.token = own.q_len;
+      const auto offset_in = [&](const Rows& tensor) {
+        return query.token < own.q_len ? tensor.offset(own.q_page, own.q_begin + query.token, query.head) : kNoRow;
+      };
+      header.queries[threadIdx.x] = query;
+      header.q_offsets[threadIdx.x] = offset_in(problem_.q);
+      if constexpr (kGeneral) header.q_offsets[kRows + threadIdx.x] = offset_in(problem_.qv);
     }
     if (threadIdx.x == 0) header.item = item;
     if (gpu::kIsFp8<Type> && threadIdx.x == 0) {
       const float unit = fp8_unit(problem_.fp8);
-      header.score_scale =
-          problem_.score_scale(item.sequence.index, item.kv_head) * unit * (problem_.q_is_fp8 ? unit : 1);
+      const float scale = kGeneral ? problem_.shared_score_scale(item.sequence.index, item.kv_head)
+                                   : problem_.score_scale(item.sequence.index, item.kv_head);
+      header.score_scale = scale * unit * (problem_.q_is_fp8 ? unit : 1);
       header.value_scale = problem_.v_descale.at(item.sequence.index, item.kv_head) * unit;
     }
     __syncthreads();
@@ -69,7 +83,11 @@ class Attention {
     return sequence().position(smaller(header_.queries[row].token, sequence().q_len - 1));
   }
   __device__ Range visible(int row) const { return problem_.window.visible(position(row), sequence().k_len); }
-  __device__ Range seen() const { return {visible(0).begin, visible(kRows - 1).end}; }
+  __device__ bool indexed() const { return kGeneral && problem_.indexed(); }
+  // Keys, or the places of a list.
+  __device__ Range seen() const {
+    return indexed() ? Range{0, problem_.key_indices.places()} : Range{visible(0).begin, visible(kRows - 1).end};
+  }
 
   // Tiles sit at multiples of their width from the sequence's first key, whatever the storage.
   static __device__ Range tiles_of(Range keys) {
@@ -84,21 +102,29 @@ class Attention {
   }
 
   template <typename Queries>
-  __device__ __forceinline__ void stage_queries(Queries& queries, int first_column) const {
+  __device__ __forceinline__ void stage_queries(Queries& queries, int first_column, bool of_qv = false) const {
+    // By value: a reference to one or the other would move the kernel's parameters to local memory.
+    const Rows tensor = of_qv ? Rows(problem_.qv) : Rows(problem_.q);
+    const bool wide = of_qv ? params_.qv_wide : params_.q_wide;
     const auto stage = [&](auto type) {
-      Staging<decltype(type), Queries>(problem_.q, params_.q_wide, header_.q_offsets, first_column)
+      Staging<decltype(type), Queries>(tensor, wide, header_.q_offsets + (of_qv ? kRows : 0), first_column)
           .store(queries, problem_.fp8);
     };
     gpu::kIsFp8<Type>&& problem_.q_is_fp8 ? stage(Type{}) : with_out_type<Type>(problem_, stage);
   }
 
   // Half the threads find a key each, and half a value. A bad page's sequence runs on, and ends as NaN.
-  __device__ __forceinline__ void locate(int32_t tile, KeyOffsets& offsets) const {
+  __device__ __forceinline__ void locate(int32_t tile, Offsets& offsets) const {
     static_assert(kThreads == 2 * kTileKeys);
     const int index = threadIdx.x % kTileKeys;
     const auto find = [&](const Rows& pool, const Indices& table) {
       const Sequence& own = sequence();
-      const int32_t key = tile * kTileKeys + index, head = header_.item.kv_head;
+      const int32_t head = header_.item.kv_head;
+      int32_t key = tile * kTileKeys + index;
+      if constexpr (kGeneral) {
+        if (indexed()) key = KeyList(problem_, own, header_.queries[0].token, header_.queries[0].head).key(key);
+        if (threadIdx.x < kTileKeys) offsets.keys[index] = key;
+      }
       if (!own.keys_in_use(problem_.window).contains(key)) return kNoRow;
       if (!table.given) return pool.offset(own.k_page, own.k_begin + key, head);
       const int32_t page = resolve_page(table, pool, own.index, key / pool.rows);
@@ -112,10 +138,14 @@ class Attention {
     }
   }
 
-  // Stores a row's weights, and returns what its earlier sums must be multiplied by.
-  __device__ __forceinline__ float weigh(int own, int32_t first_key, float (&scores)[kQuad], Weights& weights) {
+  // Stores a row's weights, and returns what its earlier sums must be multiplied by. `listed` is for key_indices.
+  __device__ __forceinline__ float weigh(int own, int32_t first_key, float (&scores)[kQuad], Weights& weights,
+                                         const int32_t* listed = nullptr) {
     const int row = tile_row(own);
     const int32_t lanes_key = first_key + team_lane();
+    const auto key = [&](int i) {
+      return indexed() ? listed[team_lane() + i * kTeamThreads] : lanes_key + i * kTeamThreads;
+    };
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) scores[i] *= gpu::kIsFp8<Type> ? header_.score_scale : problem_.scale;
     if (problem_.softcap > 0) {
@@ -126,7 +156,11 @@ class Attention {
       const float slope = gpu::head_value(problem_.alibi_slopes, sequence().index, header_.queries[row].head);
       const auto distance = static_cast<float>(int64_t{lanes_key} - position(row));
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) scores[i] = fmaf(-slope, fabsf(distance + i * kTeamThreads), scores[i]);
+      for (int i = 0; i < kQuad; ++i) {
+        const float own_distance =
+            indexed() ? static_cast<float>(int64_t{key(i)} - position(row)) : distance + i * kTeamThreads;
+        scores[i] = fmaf(-slope, fabsf(own_distance), scores[i]);
+      }
     }
 
     // By selection, as a hidden score may be NaN.
@@ -135,7 +169,7 @@ class Attention {
     float largest = result.largest;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      scores[i] = keys.contains(lanes_key + i * kTeamThreads) ? scores[i] : -INFINITY;
+      scores[i] = keys.contains(key(i)) ? scores[i] : -INFINITY;
       largest = fmaxf(largest, scores[i]);
     }
     largest = max_over_team(largest);

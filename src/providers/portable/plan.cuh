@@ -35,9 +35,9 @@ __device__ inline Sums sum_over_block(int64_t value) {
 // What a sequence asks for, over all KV heads, if its tiles are short.
 struct Load {
   __device__ Load(const Problem& problem, const SequencePlan& plan) : chunks(larger(plan.chunks.size(), 1)) {
-    if (const int64_t unit = unit_rows(problem, plan.sequence); unit <= kMostShortRows) {
+    if (const int64_t unit = unit_rows(problem, plan.sequence); are_short(problem, unit)) {
       rows = problem.k.heads * unit;
-      tiles = problem.k.heads * divide_up<int64_t>(unit, kTeams);
+      tiles = problem.k.heads * short_tiles(problem, plan.sequence);
     }
   }
 
@@ -94,7 +94,7 @@ static __global__ void HARKEN_KERNEL_BOUNDS(kThreads, 1) plan_items(const Params
     const int64_t unit = unit_rows(problem, plan.sequence);
     plan.is_split = split;
     for (int count = 0; count < kCounts; ++count) plan.before[count] = counts[count];
-    counts[kTall] += unit > kMostShortRows ? problem.k.heads * divide_up<int64_t>(unit, params.tall_rows) : 0;
+    counts[kTall] += are_short(problem, unit) ? 0 : problem.k.heads * divide_up<int64_t>(unit, params.tall_rows);
     counts[kShort] += split ? 0 : load.tiles;
     counts[kPiece] += split ? load.tiles * load.chunks : 0;
     counts[kCombine] += split ? load.rows : 0;
@@ -133,8 +133,15 @@ struct Item {
   Range chunks;
 };
 
+// How many of a short tile's rows are the item's.
+template <bool kGeneral>
+__device__ __forceinline__ int live_rows(const Problem& problem, const Item& item) {
+  const int64_t run = kGeneral ? rows_of_a_run(problem, item.sequence) : unit_rows(problem, item.sequence);
+  return static_cast<int>(smaller<int64_t>(run - (kGeneral ? item.first_row % run : item.first_row), kTeams));
+}
+
 // Calls `body` with each of this block's tall or short items. Pieces follow whole ones, and fill the gaps they leave.
-template <Job kJob, typename Body>
+template <Job kJob, bool kGeneral, typename Body>
 __device__ __forceinline__ void for_each_item(const Params& params, int tile_rows, Body body) {
   const Problem& problem = params.problem;
   for (int64_t index = blockIdx.x;; index += gridDim.x) {
@@ -145,7 +152,8 @@ __device__ __forceinline__ void for_each_item(const Params& params, int tile_row
     const SequencePlan& plan = find_plan(params, job, number);
     Item item{plan.sequence, 0, 0, plan.chunks};
     int64_t tile = number - plan.before[job];
-    const int64_t row_tiles = divide_up<int64_t>(unit_rows(problem, item.sequence), tile_rows);
+    const int64_t row_tiles = kGeneral ? short_tiles(problem, item.sequence)
+                                       : divide_up<int64_t>(unit_rows(problem, item.sequence), tile_rows);
     if (job == kPiece) {
       // Later chunks go first, as they may be wider.
       const auto tiles = static_cast<int32_t>(row_tiles * problem.k.heads), piece = static_cast<int32_t>(tile);
@@ -156,6 +164,10 @@ __device__ __forceinline__ void for_each_item(const Params& params, int tile_row
     // So do later rows, which see more keys under a causal mask.
     item.kv_head = static_cast<int32_t>(tile % problem.k.heads);
     item.first_row = (row_tiles - 1 - tile / problem.k.heads) * tile_rows;
+    if (kGeneral && problem.indexed()) {
+      const int64_t run = rows_of_a_run(problem, item.sequence), padded = divide_up<int64_t>(run, kTeams) * kTeams;
+      item.first_row = item.first_row / padded * run + item.first_row % padded;
+    }
     body(item);
   }
 }

@@ -11,6 +11,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
   using Base = Attention<Type, kGroups, kShort>;
   using Base::params_;
   using Base::problem_;
+  using Offsets = typename Base::Offsets;
 
   static constexpr int kColumns = kGroups * kGroupColumns;
   static constexpr int kSlice = smaller<int>(256 / sizeof(typename Staged<Type>::Bits), kColumns);
@@ -27,7 +28,8 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
   using Sums = float[kSpreadRows][kWidth];
 
  public:
-  static constexpr int kResidentBlocks = kGroups > 2 ? 3 : sizeof(Loads) > 4 * kWideBytes ? 4 : 5;
+  using Base::kGeneral;
+  static constexpr int kResidentBlocks = kGeneral ? 2 : kGroups > 2 ? 3 : sizeof(Loads) > 4 * kWideBytes ? 4 : 5;
 
   struct Shared {
     Queries q;
@@ -37,15 +39,12 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       KeysOrValues slice;
       Tile<gpu::Float32, Base::kRows, kColumns> sums;
     };
-    KeyOffsets offsets[2];  // Of even and odd tiles.
+    Offsets offsets[2];  // Of even and odd tiles.
     typename Base::Header header;
   };
 
   __device__ __forceinline__ ShortItem(const Params& params, Shared& shared, const Item& item)
-      : Base(params, shared.header, item),
-        shared_(shared),
-        live_rows_(
-            static_cast<int>(smaller<int64_t>(unit_rows(problem_, item.sequence) - item.first_row, Base::kRows))) {}
+      : Base(params, shared.header, item), shared_(shared), live_rows_(live_rows<kGeneral>(problem_, item)) {}
 
   __device__ __forceinline__ void run() {
     const Item& item = shared_.header.item;
@@ -76,22 +75,20 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
 #pragma unroll 1
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       const bool is_last = tile + 1 == tiles.end;
-      const KeyOffsets& own = shared_.offsets[tile % 2];
-      KeyOffsets& next = shared_.offsets[1 - tile % 2];
+      const Offsets& own = shared_.offsets[tile % 2];
+      Offsets& next = shared_.offsets[1 - tile % 2];
       if (!is_last) this->locate(tile + 1, next);
+      if (is_hidden(own)) {
+        __syncthreads();
+        if (!is_last) loads = load_keys(next, 0);
+        continue;
+      }
 
       Scores scores = {};
-#pragma unroll 1
-      for (int column = 0; column < problem_.q.columns; column += kSlice) {
-        __syncthreads();
-        if (tile == tiles.begin || problem_.q.columns > kSlice) this->stage_queries(shared_.q, column);
-        loads.store(shared_.slice, problem_.fp8);
-        loads = column + kSlice < problem_.q.columns ? load_keys(own, column + kSlice) : load_values(own, 0);
-        __syncthreads();
-        with_live_rows([&](auto rows) {
-          Spread::template add_scores<decltype(rows)::value>(shared_.q, shared_.slice, problem_.q.columns - column,
-                                                             scores);
-        });
+      if constexpr (kGeneral) {
+        score_in_parts(own, loads, scores);
+      } else {
+        score(own, false, tile == tiles.begin, loads, scores);
       }
       hand_to_teams(scores);
 
@@ -105,13 +102,63 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
         } else if (!is_last) {
           loads = load_keys(next, 0);
         }
-        if (column == 0) weigh_row(tile);
+        if (column == 0) weigh_row(tile, own);
         __syncthreads();
         average(sums[column / kSlice]);
       }
     }
     hand_to_teams(sums);
     result.weight = sum_over_team(result.weight);
+  }
+
+  // Whether a tile holds only skipped entries of a list.
+  __device__ __forceinline__ bool is_hidden([[maybe_unused]] const Offsets& own) const {
+    if constexpr (kGeneral) {
+      int32_t common_bits = kNoKey;
+#pragma unroll
+      for (int i = 0; i < kTileKeys; ++i) common_bits &= own.keys[i];
+      return common_bits == kNoKey;
+    }
+    return false;
+  }
+
+  // Adds q·k, or qv·v. `loads` has the first slice of those keys or values, and is left with the first of the values.
+  // Queries of one slice stay in shared memory after the first tile.
+  __device__ __forceinline__ void score(const Offsets& own, bool of_qv, bool is_first, Loads& loads, Scores& scores) {
+    const int columns = of_qv ? problem_.v.columns : problem_.q.columns;
+#pragma unroll 1
+    for (int column = 0; column < columns; column += kSlice) {
+      __syncthreads();
+      if (is_first || columns > kSlice) this->stage_queries(shared_.q, column, of_qv);
+      loads.store(shared_.slice, problem_.fp8);
+      const bool has_more = column + kSlice < columns;
+      loads = has_more && !of_qv ? load_keys(own, column + kSlice)
+                                 : load_values(own, has_more && of_qv ? column + kSlice : 0);
+      __syncthreads();
+      with_live_rows([&](auto rows) {
+        Spread::template add_scores<decltype(rows)::value>(shared_.q, shared_.slice, columns - column, scores);
+      });
+    }
+  }
+
+  // With qv a score has two parts, and in FP8 each has a descale of its own.
+  __device__ __forceinline__ void score_in_parts(const Offsets& own, Loads& loads, Scores& scores) {
+    const Item& item = shared_.header.item;
+#pragma unroll 1
+    for (int part = 0; part < (problem_.has_qv() ? 2 : 1); ++part) {
+      Scores products = {};
+      score(own, part == 1, true, loads, products);
+      float descale = 1;
+      if (gpu::kIsFp8<Type> && problem_.has_qv()) {
+        descale = part == 1 ? problem_.v_descale.at(item.sequence.index, item.kv_head)
+                            : problem_.k_descale.at(item.sequence.index, item.kv_head);
+      }
+#pragma unroll
+      for (int i = 0; i < kSpreadRows * Spread::kOwnKeys; ++i) {
+        float& sum = scores[i / Spread::kOwnKeys][i % Spread::kOwnKeys];
+        sum = fmaf(products[i / Spread::kOwnKeys][i % Spread::kOwnKeys], descale, sum);
+      }
+    }
   }
 
   // Calls `body` with the number of this thread's live rows as a constant, unless it has none.
@@ -132,12 +179,14 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     }
   }
 
-  __device__ __forceinline__ void weigh_row(int32_t tile) {
+  __device__ __forceinline__ void weigh_row(int32_t tile, [[maybe_unused]] const Offsets& own) {
     const int row = Base::tile_row(0);
     float scores[kQuad];
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) scores[i] = shared_.weights.values[row][team_lane() + i * kTeamThreads];
-    const float factor = this->weigh(0, tile * kTileKeys, scores, shared_.weights);
+    const int32_t* listed = nullptr;
+    if constexpr (kGeneral) listed = own.keys;
+    const float factor = this->weigh(0, tile * kTileKeys, scores, shared_.weights, listed);
     if (team_lane() == 0) shared_.factors[row] = factor;
   }
 

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "core/chunking.hpp"
-#include "core/sequence.hpp"
+#include "core/key_list.hpp"
 
 namespace harken::portable {
 
@@ -30,13 +30,33 @@ inline constexpr int kMostShortRows = 32;
 // A slot holds the result of one row over one chunk. Sequences that find too few left are walked whole.
 inline constexpr int kSlots = 32768;
 
-inline int groups_for(int32_t columns) { return 1 << ceil_log2(divide_up(columns, kGroupColumns)); }
+// The short kernel of the most groups is the general one. Only it knows qv and key_indices, which the others would pay
+// for in registers. Tall tiles have at most kMostTallGroups, so they take wider values in two launches.
+inline constexpr int kGeneralGroups = kMaxValueDim / kGroupColumns;
+inline constexpr int kMostTallGroups = 4;
+
+HARKEN_HOST_DEVICE bool has_only_short_tiles(const Problem& problem) { return problem.has_qv() || problem.indexed(); }
+
+inline int groups_for(const Problem& problem) {
+  return has_only_short_tiles(problem) ? kGeneralGroups : 1 << ceil_log2(divide_up(problem.v.columns, kGroupColumns));
+}
 
 // Of a tall tile, as the registers allow.
 HARKEN_HOST_DEVICE constexpr int rows_of_a_thread(int groups) { return groups > 2 ? 4 : 8; }
 
 HARKEN_HOST_DEVICE int64_t unit_rows(const Problem& problem, const Sequence& sequence) {
   return int64_t{sequence.q_len} * problem.group_size();
+}
+
+HARKEN_HOST_DEVICE bool are_short(const Problem& problem, int64_t unit_rows) {
+  return unit_rows <= kMostShortRows || has_only_short_tiles(problem);
+}
+
+// Of a unit. With key_indices, a tile's rows have one list, so each run of rows starts a tile.
+HARKEN_HOST_DEVICE int64_t short_tiles(const Problem& problem, const Sequence& sequence) {
+  if (!problem.indexed()) return divide_up<int64_t>(unit_rows(problem, sequence), kTeams);
+  const auto run = static_cast<int32_t>(rows_of_a_run(problem, sequence));
+  return int64_t{sequence.q_len} * (problem.group_size() / run) * divide_up(run, kTeams);
 }
 
 // A chunk of keys is a softmax of its own, and chunks are combined in ascending order whoever walks them.
@@ -46,9 +66,9 @@ using Chunks = Chunking<9, 5>;
 // where both must agree, so are a short tile's.
 using WideChunks = Chunking<kWidestChunkBits, 0>;
 
-// These two are for a sequence of short tiles.
+// These two are for a sequence of short tiles. With key_indices, chunks and tiles of keys are cut from a list's places.
 HARKEN_HOST_DEVICE Range chunks_of(const Problem& problem, const Sequence& sequence) {
-  const Range keys = sequence.keys_in_use(problem.window);
+  const Range keys = places_in_use(problem, sequence);
   return problem.invariance == HARKEN_INVARIANCE_TOKEN ? WideChunks::covering(keys) : Chunks::covering(keys);
 }
 
@@ -75,7 +95,7 @@ struct Params {
   void* slots;
   int32_t tall_rows;
   int32_t multiprocessors;
-  bool q_wide, k_wide, v_wide, out_wide;  // Whether rows move 16 bytes at a time.
+  bool q_wide, k_wide, v_wide, out_wide, qv_wide;  // Whether rows move 16 bytes at a time.
 };
 
 }  // namespace harken::portable

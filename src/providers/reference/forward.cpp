@@ -52,6 +52,7 @@ void attend_sequence(const Problem& problem, const Dropout& dropout, const Seque
     for_each_query(problem, sequence, kv_head, [&](Place place, int32_t i) {
       interrupt.fail_if_requested();
       std::vector<double> query = read_row(problem.q, problem.q_dtype(), place);
+      if (problem.has_qv()) append_row(problem.qv, problem.q_dtype(), place, query);
       for (double& element : query) element *= problem.q_descale.at(sequence.index, kv_head);
       const auto scores = keys.scores(query, i, static_cast<int32_t>(place.head));
       const double sink = head_value(problem.sinks, sequence.index, place.head, kMinusInfinity);

@@ -19,7 +19,7 @@ class ReferenceProvider final : public Provider {
                                     kCacheLeftpad, kRotary,          kCausal,  kWindow,      kSoftcap,  kAlibi,
                                     kSink,         kTokenInvariance, kDropout, kDropoutMask, kBackward, kRemainder,
                                     kLseGradient,  kDeterministic,   kFp8Keys, kFp8Queries,  kQDescale, kKDescale,
-                                    kVDescale};
+                                    kVDescale,     kLargeHeads,      kQv,      kKeyIndices};
     return kFeatures;
   }
 

@@ -4,10 +4,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 #include <span>
 #include <vector>
 
-#include "core/sequence.hpp"
+#include "core/key_list.hpp"
 #include "core/training.hpp"
 #include "providers/reference/rows.hpp"
 
@@ -34,6 +35,15 @@ struct Score {
   double gain;        // What dropout multiplies its weight by.
 };
 
+// Calls body(place, i) for each query i, in each head that reads `kv_head`.
+template <typename Body>
+void for_each_query(const Problem& problem, const Sequence& sequence, int32_t kv_head, Body body) {
+  const int32_t group = problem.q.heads / problem.k.heads;
+  for (int32_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+    for (int32_t i = 0; i < sequence.q_len; ++i) body(Place{sequence.q_page, sequence.q_begin + i, head}, i);
+  }
+}
+
 // One KV head of one sequence, converted once for all the queries that read it.
 class KeysAndValues {
  public:
@@ -41,19 +51,22 @@ class KeysAndValues {
       : problem_(problem),
         dropout_(dropout),
         sequence_(sequence),
-        first_key_(sequence.q_len > 0 ? first_visible(0) : sequence.k_len),
+        used_(keys_in_use(head)),
         keys_(gather(problem.k, problem.k_table, problem.k_descale, head)),
         values_(gather(problem.v, problem.v_table, problem.v_descale, head)) {}
 
   std::span<const double> key(int64_t j) const { return row_of(keys_, j, problem_.k.columns); }
   std::span<const double> value(int64_t j) const { return row_of(values_, j, problem_.v.columns); }
 
+  // `query` is the row of q, followed by that of qv if there is one.
   std::vector<Score> scores(std::span<const double> query, int32_t i, int32_t head) const {
     const double slope = head_value(problem_.alibi_slopes, sequence_.index, head, 0);
     const RowMask mask = dropout_.active() ? RowMask(dropout_, sequence_.index, head, i) : RowMask();
     std::vector<Score> scores;
-    for (int64_t j = first_visible(i); j < sequence_.k_len && distance(i, j) <= problem_.window.right; ++j) {
-      Score score{j, problem_.scale * dot(query, key(j)), problem_.scale, 0};
+    for (const int64_t j : visible_keys(i, head)) {
+      double product = dot(query.first(problem_.q.columns), key(j));
+      if (problem_.has_qv()) product += dot(query.last(problem_.v.columns), value(j));
+      Score score{j, problem_.scale * product, problem_.scale, 0};
       if (problem_.softcap > 0) {
         const double squeezed = std::tanh(score.value / problem_.softcap);
         score.value = problem_.softcap * squeezed;
@@ -71,15 +84,45 @@ class KeysAndValues {
   int64_t distance(int64_t i, int64_t j) const { return j - (i + sequence_.k_len - sequence_.q_len); }
   int64_t first_visible(int64_t i) const { return std::max<int64_t>(-problem_.window.left - distance(i, 0), 0); }
 
-  std::span<const double> row_of(std::span<const double> rows, int64_t j, int32_t columns) const {
-    return rows.subspan((j - first_key_) * columns, columns);
+  std::vector<int64_t> visible_keys(int32_t i, int32_t head) const {
+    const auto is_visible = [&](int64_t j) {
+      return j >= first_visible(i) && j < sequence_.k_len && distance(i, j) <= problem_.window.right;
+    };
+    std::vector<int64_t> keys;
+    if (problem_.indexed()) {
+      const KeyList list(problem_, sequence_, i, head);
+      for (int32_t place = 0; place < list.places(); ++place) {
+        if (is_visible(list.entry(place))) keys.push_back(list.entry(place));
+      }
+    } else {
+      for (int64_t j = first_visible(i); is_visible(j); ++j) keys.push_back(j);
+    }
+    return keys;
   }
 
-  // Keys left of the first query's window are not read, as their table entries may hold anything.
+  // In ascending order. No other key is read, as its table entry may hold anything.
+  std::vector<int64_t> keys_in_use(int32_t kv_head) const {
+    if (!problem_.indexed()) {
+      std::vector<int64_t> keys(sequence_.q_len > 0 ? sequence_.k_len - first_visible(0) : 0);
+      std::iota(keys.begin(), keys.end(), first_visible(0));
+      return keys;
+    }
+    std::set<int64_t> keys;
+    for_each_query(problem_, sequence_, kv_head, [&](Place place, int32_t i) {
+      for (const int64_t j : visible_keys(i, static_cast<int32_t>(place.head))) keys.insert(j);
+    });
+    return {keys.begin(), keys.end()};
+  }
+
+  std::span<const double> row_of(std::span<const double> rows, int64_t j, int32_t columns) const {
+    const int64_t index = problem_.indexed() ? std::ranges::lower_bound(used_, j) - used_.begin() : j - used_.front();
+    return rows.subspan(index * columns, columns);
+  }
+
   std::vector<double> gather(const Rows& tensor, const Indices& table, const Descale& descale, int32_t head) const {
     std::vector<double> rows;
-    rows.reserve((sequence_.k_len - first_key_) * tensor.columns);
-    for (int64_t j = first_key_; j < sequence_.k_len; ++j) {
+    rows.reserve(used_.size() * tensor.columns);
+    for (const int64_t j : used_) {
       Place place{sequence_.k_page, sequence_.k_begin + j, head};
       if (problem_.paged()) {
         place.page = resolve_page(table, tensor, sequence_.index, static_cast<int32_t>(j / tensor.rows));
@@ -94,18 +137,9 @@ class KeysAndValues {
   const Problem& problem_;
   const Dropout& dropout_;
   const Sequence& sequence_;
-  int64_t first_key_;
+  std::vector<int64_t> used_;
   std::vector<double> keys_;
   std::vector<double> values_;
 };
-
-// Calls body(place, i) for each query i, in each head that reads `kv_head`.
-template <typename Body>
-void for_each_query(const Problem& problem, const Sequence& sequence, int32_t kv_head, Body body) {
-  const int32_t group = problem.q.heads / problem.k.heads;
-  for (int32_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-    for (int32_t i = 0; i < sequence.q_len; ++i) body(Place{sequence.q_page, sequence.q_begin + i, head}, i);
-  }
-}
 
 }  // namespace harken::reference
