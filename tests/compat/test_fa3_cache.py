@@ -78,7 +78,10 @@ def plain(call, queries_advance):
             new = tuple(slots[:, length : length + len(k)])
             k_cache[new], v_cache[new], length = k, v, length + len(k)
         seen = tuple(slots[:, call.get("cache_leftpad", [0] * 3)[b] : length])
-        scores = plain_scores(q.double(), k_cache[seen].double(), torch.zeros(4), call)
+        keys = k_cache[seen]
+        if "qv" in call:
+            q, keys = torch.cat([q, part(call["qv"], "cu_seqlens_q", b)], -1), torch.cat([keys, v_cache[seen]], -1)
+        scores = plain_scores(q.double(), keys.double(), torch.zeros(4), call)
         values = v_cache[seen].double().repeat_interleave(2, 1)
         part(out, "cu_seqlens_q", b)[:] = torch.einsum("hij,jhd->ihd", scores.softmax(-1).nan_to_num(), values)
         part(lse, "cu_seqlens_q", b)[:] = scores.logsumexp(-1).T
@@ -117,6 +120,13 @@ def test_appending(fa3, device, features):
 def test_reading(fa3, device, features):
     call = problem(*features, appends=False, window_size=(6, 1), softmax_scale=0.3, softcap=2.0)
     assert_right(fa3.flash_attn_with_kvcache, call, device)
+
+
+@subsets(["packed_q", "paged", "rope"])
+def test_qv(fa3, features):
+    call = problem(*features, causal=True)
+    call["qv"] = torch.randn(*call["q"].shape[:-1], 16).bfloat16()
+    assert_right(fa3.flash_attn_with_kvcache, call, "cpu")
 
 
 @subsets(["packed_q", "rope_starts"])

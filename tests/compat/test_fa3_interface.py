@@ -122,11 +122,18 @@ def test_what_harken_lacks_is_refused_by_name(fa3, function):
     calls = {"flash_attn_qkvpacked_func": lambda x: [torch.stack([x] * 3, 2)]}
     calls["flash_attn_varlen_func"] = lambda x: [x[0], x[0], x[0], starts, starts, 4, 4]
     arguments = calls.get(function, lambda x: [x] * 3)
-    missing = {"qv": x, "attention_chunk": 2}
-    for name, value in missing.items():
-        if f" {name}=" in SIGNATURES[function]:
-            with pytest.raises(harken.Unsupported, match=f"^{name} is"):
-                getattr(fa3, function)(*arguments(x), **{name: value})
+    with pytest.raises(harken.Unsupported, match=r"^attention_chunk is"):
+        getattr(fa3, function)(*arguments(x), attention_chunk=2)
+
+
+@MODES
+def test_qv_is_a_second_part_of_the_query(fa3, mode):
+    q, k, v, qv = inputs((2, 5), (2, 9))
+    joined = torch.cat([q, qv], -1), torch.cat([k, v], -1), torch.cat([v, v], -1)
+    want = expected(*joined, joined[0], causal=True)[0][..., :32]
+    assert_near([mode(fa3.flash_attn_func)(q, k, v, qv=qv, causal=True)], [want])
+    varlen, keys = mode(fa3.flash_attn_varlen_func), (k.flatten(0, 1), v.flatten(0, 1))
+    assert_near([varlen(q, *keys, None, torch.tensor([0, 9, 18]), None, 9, qv=qv, causal=True)], [want])
 
 
 def test_fp8_inputs_and_their_descales(fa3, device):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import harken
 from flash_attn_3._checks import FLOATS, FLOATS_OR_FP8, INTEGERS, faults, require
-from flash_attn_3._layouts import laid_out_as, packed
+from flash_attn_3._layouts import laid_out_as, packed, packed_qv
 from harken import InvalidArgument, Unsupported
 
 
@@ -29,6 +29,7 @@ class CacheCall:
     v_cache: Tensor
     k: Tensor | None
     v: Tensor | None
+    qv: Tensor | None
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
     cache_seqlens: int | Tensor | None
@@ -44,7 +45,7 @@ class CacheCall:
 
     def run(self) -> Any:
         """FlashAttention-3 runs this call with autograd on, so here the refusal waits for a backward pass."""
-        tensors = self.q, self.k_cache, self.v_cache, self.k, self.v, self.rotary_cos, self.rotary_sin
+        tensors = self.q, self.k_cache, self.v_cache, self.k, self.v, self.qv, self.rotary_cos, self.rotary_sin
         sources = [x for x in tensors if isinstance(x, Tensor) and x.requires_grad] if torch.is_grad_enabled() else []
         if not sources:
             return self._forward()
@@ -62,7 +63,7 @@ class CacheCall:
             or (self.cache_leftpad is not None and self.page_table is not None)
         ):
             return self._in_steps()
-        options, table, rows = self.options, self.page_table, self.cache_batch_idx
+        options, table, rows = {**self.options, "qv": self.qv}, self.page_table, self.cache_batch_idx
         if table is not None and rows is not None:
             table, rows = self._table(self.q.shape[0]), None
         if self.rotary_cos is not None and not self._queries_advance():
@@ -98,7 +99,7 @@ class CacheCall:
         lengths = lengths.masked_fill(before < 0, 0)
         if faulty is not None:  # A negative length makes harken answer NaN for that request alone.
             lengths = lengths.masked_fill(faulty, -1)
-        options = {**self.options, "block_table": table, "seqused_k": lengths}
+        options = {**self.options, "block_table": table, "seqused_k": lengths, "qv": packed_qv(self.qv, self.q)}
         result = harken.flash_attn_varlen_func(q, caches[0], caches[1], q_starts, None, max_q, capacity, **options)
         return laid_out_as(self.q, result)
 

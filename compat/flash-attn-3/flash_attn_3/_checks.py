@@ -12,10 +12,8 @@ FLOATS_OR_FP8 = *FLOATS, torch.float8_e4m3fn, torch.float8_e5m2
 INTEGERS = torch.int32, torch.int64
 
 
-def refuse_missing(attention_chunk: int, qv: Tensor | None = None) -> None:
+def refuse_missing(attention_chunk: int) -> None:
     """What FlashAttention-3 computes and harken does not."""
-    if qv is not None:
-        raise Unsupported("qv is given, but harken has no such option; expected None")
     if attention_chunk:
         raise Unsupported(f"attention_chunk is {attention_chunk}, but harken has no such option; expected 0")
 

@@ -17,6 +17,11 @@ def packed(name: str, x: Tensor | None, starts_name: str, starts: Tensor | None,
     return x.flatten(0, 1), torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
 
 
+def packed_qv(qv: Tensor | None, q: Tensor) -> Tensor | None:
+    """qv, which is laid out as the caller's q, as [total, H, Dv]."""
+    return None if qv is None else require("qv", qv, (*q.shape[:-1], "Dv"), (q.dtype,), q).flatten(0, -3)
+
+
 def laid_out_as(q: Tensor, result: Any) -> Any:
     """A packed call's out, or its (out, lse), made dense again if q is."""
     if q.ndim == 3:

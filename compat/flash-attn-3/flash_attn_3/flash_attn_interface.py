@@ -12,7 +12,7 @@ from torch import Tensor
 import harken
 from flash_attn_3._cache import CacheCall
 from flash_attn_3._checks import FLOATS, FLOATS_OR_FP8, refuse_missing, require
-from flash_attn_3._layouts import laid_out_as, packed
+from flash_attn_3._layouts import laid_out_as, packed, packed_qv
 from harken import InvalidArgument
 
 
@@ -36,9 +36,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`harken.flash_attn_func`. With `return_attn_probs` it returns (out, lse), and lse is [B, Hq, Sq]."""
-    refuse_missing(attention_chunk, qv)
+    refuse_missing(attention_chunk)
     options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
-    return harken.flash_attn_func(q, k, v, deterministic=deterministic, **options)
+    return harken.flash_attn_func(q, k, v, qv=qv, deterministic=deterministic, **options)
 
 
 def flash_attn_qkvpacked_func(
@@ -99,11 +99,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`harken.flash_attn_varlen_func`, where lse is [Hq, total_q]. A side whose `cu_seqlens` is None is dense."""
-    refuse_missing(attention_chunk, qv)
+    refuse_missing(attention_chunk)
     options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
     options = {**options, "deterministic": deterministic, "seqused_q": seqused_q, "seqused_k": seqused_k}
     if cu_seqlens_q is None and cu_seqlens_k is None:
-        return harken.flash_attn_func(q, k, v, **options)
+        return harken.flash_attn_func(q, k, v, qv=qv, **options)
     queries = q
     if cu_seqlens_q is None:
         (queries, cu_seqlens_q), max_seqlen_q = packed("q", q, "cu_seqlens_q", None, q), q.shape[1]
@@ -111,7 +111,7 @@ def flash_attn_varlen_func(
         v = require("v", v, (*k.shape[:-1], "Dv"), FLOATS_OR_FP8, q).flatten(0, -3)
         (k, cu_seqlens_k), max_seqlen_k = packed("k", k, "cu_seqlens_k", None, q), k.shape[1]
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return laid_out_as(q, harken.flash_attn_varlen_func(queries, k, v, *lengths, **options))
+    return laid_out_as(q, harken.flash_attn_varlen_func(queries, k, v, *lengths, qv=packed_qv(qv, q), **options))
 
 
 def flash_attn_with_kvcache(
@@ -155,8 +155,8 @@ def flash_attn_with_kvcache(
         rotary_seqlens: [B]: RoPE's position for each request's first new token, if not `cache_seqlens`.
         return_softmax_lse: Return (out, lse, out_accum, lse_accum). The last two are empty, as in an unsplit call.
     """
-    refuse_missing(attention_chunk, qv)
-    tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin
+    refuse_missing(attention_chunk)
+    tensors = q, k_cache, v_cache, k, v, qv, rotary_cos, rotary_sin
     places = cache_seqlens, cache_batch_idx, cache_leftpad, page_table
     packing = cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q
     options = _options(softmax_scale, causal, window_size, softcap, return_softmax_lse, q_descale, k_descale, v_descale)
