@@ -18,6 +18,20 @@ ENCODER = {"intermediate_size": 64, "max_position_embeddings": 256}
 DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 32}
 SLIDING = DECODER | {"sliding_window": WINDOW}
 M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+# An indexer of many heads leaves no ties among its scores, which two runs might break differently.
+SPARSE = ENCODER | {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 24, "mlp_layer_types": ["dense"] * 2}
+SPARSE |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+SPARSE |= {"index_topk": 5, "index_head_dim": 16, "index_n_heads": 32}
+QWEN4 = DECODER | {"layer_types": ["indexed_attention"] * 2, "hc_count": 2, "hc_lowrank": 8, "rope_parameters": M_ROPE}
+QWEN4 |= {
+    "head_dim": 16,
+    "indexer_n_heads": 32,
+    "indexer_head_dim": 16,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
+GEMMA4 = SLIDING | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 512}
+GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": DECODER,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
@@ -39,6 +53,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gpt_bigcode": {},
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
     "layoutlm": ENCODER,  # It builds its own mask.
+    "gemma4_text": GEMMA4,
+    "deepseek_v32": SPARSE,
+    "glm_moe_dsa": SPARSE | {"indexer_types": ["full", "shared"]},
+    "hy_v4": SPARSE | {"indexer_types": ["full", "shared"], "hc_mult": 2},  # It has sinks.
+    "qwen4_text": QWEN4,
     "bloom": {},
     "t5": {"d_ff": 64},
 }
@@ -83,8 +102,11 @@ def gradients(model: Any, loss: Tensor) -> Tensor:
     """Each parameter's gradient has the same weight, so that the sinks' is not lost among the others."""
     loss.backward()
     watched = ("q_proj.weight", "k_proj.weight", "v_proj.weight", "c_attn.weight", "sinks", "key.weight")
+    watched += ("q_b_proj.weight", "kv_b_proj.weight")
     found = [
-        p.grad.flatten().float() / p.numel() ** 0.5 for key, p in model.named_parameters() if key.endswith(watched)
+        p.grad.flatten().float() / p.numel() ** 0.5
+        for key, p in model.named_parameters()
+        if key.endswith(watched) and "indexer" not in key
     ]
     return torch.cat(found)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import harken
 from harken import InvalidArgument, Unsupported, _arguments
 from harken._attention import Invariance
-from harken.integrations.transformers import _admission, _calls, _masks
+from harken.integrations.transformers import _admission, _calls, _indexed, _masks
 from harken.integrations.transformers._calls import NAME
 from harken.integrations.transformers._layout import Layout, Packing, Shape, Window
 
@@ -24,8 +24,8 @@ REFUSED = {
     "position_bias": "adds a bias to the scores",
     "head_mask": "scales the weights",
     "sinks": "gives each token its own sink",
-    "indices": "picks keys for each query",
-    "block_indices": "picks keys for each query",
+    "indices": "picks keys for each query",  # Served only in a layer that has an indexer.
+    "block_indices": "picks blocks of keys for each query",
     "block_table": "belongs to transformers' own flash kernels",
 }
 
@@ -82,6 +82,7 @@ def _attention(
     """transformers' attention interface: from [B, H, S, D] to [B, S, H, Dv]."""
     if output_attentions:
         raise Unsupported('output_attentions needs the weights, which harken never stores; use "eager" attention')
+    indices = _indexed.take_indices(module, others)
     for name, effect in REFUSED.items():
         if others.get(name) is not None:
             raise Unsupported(f"{type(module).__name__} passes {name}, which {effect}; harken cannot express that")
@@ -94,6 +95,19 @@ def _attention(
         batch = k.shape[0] if q.shape[0] == 1 else q.shape[0]
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     size = q.shape[0], q.shape[1], k.shape[1]
+    options: dict[str, Any] = {
+        "softmax_scale": scaling,
+        "softcap": softcap or 0.0,
+        "learnable_sink": s_aux,
+        "invariance": invariance,
+    }
+    training: dict[str, Any] = {
+        "dropout_p": dropout,
+        "deterministic": bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
+    }
+    if indices is not None:
+        key_indices = _indexed.key_indices(module, indices, size, cu_seq_lens_q is not None)
+        return harken.flash_attn_func(q, k, v, key_indices=key_indices, **options, **training), None
 
     # As in eager attention, a mask has the last word: `is_causal` and `sliding_window` only restate it.
     if attention_mask is None:
@@ -132,20 +146,13 @@ def _attention(
         )
         packing, spans = given if attention_mask is None else _intersect(given, packing, size), None
 
-    options: dict[str, Any] = {
-        "softmax_scale": scaling,
-        "window_size": layout.window,
-        "softcap": softcap or 0.0,
-        "learnable_sink": s_aux,
-        "invariance": invariance,
-    }
+    options["window_size"] = layout.window
     needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, s_aux))
     if spans is not None and not needs_gradient and not dropout:  # Reads a padded or static cache where it lies.
         first, end = spans[0].to(q.device), spans[1].to(q.device)
         return harken.flash_attn_with_kvcache(q, k, v, cache_leftpad=first, cache_seqlens=end, **options), None
 
-    options["dropout_p"] = dropout
-    options["deterministic"] = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    options = {**options, **training}
     if packing is None:
         return harken.flash_attn_func(q, k, v, **options), None
     return _attend_packed(q, k, v, packing, options), None

@@ -37,6 +37,15 @@ def refuse_mask(visible: Tensor, opens: Tensor) -> None:
     )
 
 
+def refuse_indices(picked: Tensor, opens: Tensor) -> None:
+    """For an indexer that has picked so many keys for each query, [B, Sq]. A sample's first token has only itself."""
+    _refuse_if(
+        (opens & (picked > 1)).any(),
+        "position_ids pack several samples into a row, but this model's indexer picks keys from all of them; give it "
+        "one sample a row, or cu_seq_lens_q too",
+    )
+
+
 def mark_cache(holders: Iterable[object], opens: Tensor) -> None:
     cache = _find_cache(holders)
     if cache is not None and cache.is_compileable and is_tracing(opens):
