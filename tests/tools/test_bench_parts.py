@@ -7,24 +7,28 @@ from pathlib import Path
 import pytest
 import torch
 
-from harken.bench import export, implementations, records, selection, timing
+from harken.bench import export, implementations, records, selection, table, timing
 from harken.bench.cases import Case
 from harken.bench.inputs import Inputs, Sample, WrongOutputError
 from harken.bench.measure import judge, measure
 from harken.bench.results import Latency, Result, Status, speed_up
+from harken.terminal import open_console
 
 CPU = torch.device("cpu")
 RAGGED = Case("ragged", "test", [3, 1, 70], [40, 17, 65], 4, 2, 16, "packed", causal=True, window=(20, 0))
+LATENT = Case("latent", "test", [2, 1], [40, 17], 4, 1, 24, "paged", 16, causal=True, head_dim_v=16, mla=True)
 H100 = timing.Peak(790e12, 3e12)
 
 
 def test_operations_and_bytes_match_the_records():
     recorded = records.load()
-    workloads = [case for suite in selection.suites().values() for case in suite]
+    suites = selection.suites() | selection.suites("mla-workloads.json")
+    workloads = [case for suite in suites.values() for case in suite]
     assert [case.name for case in workloads] == list(recorded)
     for case in workloads:
         assert case.operations / 1e9 == pytest.approx(float(recorded[case.name]["gflop"]), abs=0.006)
-        assert case.bytes / 1e6 == pytest.approx(float(recorded[case.name]["megabytes"]), abs=0.06)
+        drawn = 1e-3 if case.topk else 0  # The record counts the distinct keys of one random draw.
+        assert case.bytes / 1e6 == pytest.approx(float(recorded[case.name]["megabytes"]), abs=0.06, rel=drawn)
 
 
 def test_keys_left_of_every_window_count_as_no_bytes():
@@ -35,7 +39,9 @@ def test_the_default_is_every_forward_suite():
     assert list(selection.select([], [], False)) == ["sweep", "dense", "varlen", "paged-prefill", "decode", "mixed"]
 
 
-@pytest.mark.parametrize("case", [RAGGED, replace(RAGGED, layout="paged", page_size=16)])
+@pytest.mark.parametrize(
+    "case", [RAGGED, replace(RAGGED, layout="paged", page_size=16), LATENT, replace(LATENT, topk=5)]
+)
 def test_the_sample_agrees_with_harken_and_holds_the_first_and_last_rows(case):
     inputs = Inputs(case, CPU)
     out, sample = implementations.LOADERS["harken"]()(inputs)(), Sample(inputs)
@@ -131,6 +137,32 @@ def test_a_recorded_time_counts_only_in_a_comparable_run(results, device, counts
     assert stand_ins[-1].status is (Status.RECORDED if counts else Status.RECORDED_UNUSED)
     assert finding in stand_ins[-1].reason
     assert (speed_up(last, results + stand_ins) == 1.0) == counts
+
+
+@pytest.mark.parametrize("name", ["harken", "harken_page_1", "harken_head_major"])
+def test_a_latent_case_gives_harken_one_pool(name):
+    _, k, v, *_ = implementations.LOADERS[name]()(Inputs(LATENT, CPU)).args
+    assert (k.data_ptr(), k.stride()) == (v.data_ptr(), v.stride())
+
+
+def test_the_best_recorded_peer_stands_in_where_none_is_called(capsys):
+    suite = [
+        result
+        for case in selection.select(["mla"], [], False)["mla"]
+        for result in (
+            Result(case, "harken", Status.OK, Latency(100e-6, 0.0)),
+            Result(case, "flash_attn_3", Status.UNSUPPORTED)
+            if case.mla
+            else Result(case, "flash_attn_3", Status.OK, Latency(1.0)),
+        )
+    ]
+    results = records.completed(suite, records.RECORDED_ON)
+    found = {x.case.name: speed_up(x, results) for x in results if x.implementation == "harken"}
+    assert [found[name] for name in ("mla-h16-b64", "mla-h16-b4", "mla-h128-q2", "mla-prefill")] == pytest.approx(
+        [1.766, 0.343, 3.365, 1e4]
+    )
+    table.print_suite(open_console(), results)
+    assert "no time was recorded (mla-prefill)" in capsys.readouterr().out
 
 
 def test_text_that_looks_like_a_formula_stays_text(tmp_path):

@@ -37,6 +37,15 @@ def lse_in_base_two(call, arguments):
     return out, lse / np.log(2)
 
 
+def ignores_qv(call, arguments):
+    return call(**arguments | {"qv": None})
+
+
+def repeats_count_once(call, arguments):
+    lists = np.sort(arguments["key_indices"])
+    return call(**arguments | {"key_indices": np.where(np.diff(lists, prepend=-1) == 0, -1, lists)})
+
+
 def refusal(call, arguments):
     raise harken.Unsupported("not today")
 
@@ -75,6 +84,8 @@ def test_every_available_provider_passes(harken_command):
         (unwritten_row, "ragged-bfloat16"),
         (all_zeros, "decode-bfloat16"),
         (lse_in_base_two, "ragged-float16"),
+        (ignores_qv, "mla-qv-float16"),
+        (repeats_count_once, "top-k-float16"),
         (refusal, "ragged-float32"),
     ],
 )

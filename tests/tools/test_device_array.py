@@ -58,11 +58,19 @@ def test_numpy_reads_what_it_exports(driver):
     assert np.from_dlpack(array).tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_its_first_columns_are_a_view_that_keeps_it_alive(driver):
+    view = device.DeviceArray(np.arange(6, dtype=np.float32).reshape(2, 3)).first_columns(2)
+    assert len(driver.memory) == 1
+    assert np.from_dlpack(view).tolist() == [[0, 1], [3, 4]]
+
+
 def test_check_runs_through_it_without_pytorch(driver, harken_command, monkeypatch):
-    monkeypatch.setattr(compare, "memory_for", lambda provider: memory.Memory(device.DeviceArray, has_lse=False))
-    run = harken_command("check", "--provider=reference", "--case=full-float16", "--case=alibi-bfloat16")
+    on_device = memory.Memory(device.DeviceArray, has_lse=False, first_columns=device.DeviceArray.first_columns)
+    monkeypatch.setattr(compare, "memory_for", lambda provider: on_device)
+    cases = [f"--case={case}" for case in ("full-float16", "alibi-bfloat16", "mla-float16")]
+    run = harken_command("check", "--provider=reference", *cases)
     assert run.status == 0
-    assert "All 5 calls" in run.out
+    assert "All 8 calls" in run.out
 
 
 def test_with_pytorch_lse_is_checked_too(monkeypatch):

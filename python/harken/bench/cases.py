@@ -30,6 +30,13 @@ class Case:
     modifier: str = ""  # One of MODIFIERS. The name then ends in a plus sign and that word.
     kv_dtype: str = ""  # "fp8" stores K and V in e4m3.
     q_dtype: str = ""  # Likewise for Q.
+    head_dim_v: int = 0  # If it is not head_dim.
+    mla: bool = False  # V is the first columns of K.
+    topk: int = 0  # Each query sees this many random keys, of those that the sequence's first query could.
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim_v or self.head_dim
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -44,14 +51,22 @@ class Case:
         for q_len, k_len in zip(self.q_lens, self.k_lens, strict=True):
             positions = np.arange(k_len - q_len, k_len)
             pairs += int((np.clip(positions + right + 1, 0, k_len) - np.clip(positions - left, 0, k_len)).sum())
-        return 4.0 * self.heads_q * self.head_dim * pairs * (2.5 if self.backward else 1.0)
+        pairs = sum(self.q_lens) * self.topk or pairs
+        return 2.0 * self.heads_q * (self.head_dim + self.value_dim) * pairs * (2.5 if self.backward else 1.0)
 
     @cached_property
     def bytes(self) -> int:
         """Q, the output, and the K and V that some query sees, once each; in a backward pass, their gradients too."""
-        left, _ = self.bounds
-        keys = sum(min(k_len, q_len + left) for q_len, k_len in zip(self.q_lens, self.k_lens, strict=True))
+        keys = sum(map(self._keys_seen, self.q_lens, self.k_lens))
         out_bytes = ELEMENT_BYTES[self.dtype]
         q_bytes, kv_bytes = 1 if self.q_dtype else out_bytes, 1 if self.kv_dtype else out_bytes
-        column = sum(self.q_lens) * self.heads_q * (q_bytes + out_bytes) + 2 * keys * self.heads_kv * kv_bytes
-        return column * self.head_dim * (2 if self.backward else 1)
+        of_a_query = self.heads_q * (self.head_dim * q_bytes + self.value_dim * out_bytes)
+        of_a_key = self.heads_kv * (self.head_dim + (0 if self.mla else self.value_dim)) * kv_bytes
+        return (sum(self.q_lens) * of_a_query + keys * of_a_key) * (2 if self.backward else 1)
+
+    def _keys_seen(self, q_len: int, k_len: int) -> int:
+        """With `topk`, the expected number of distinct ones."""
+        if not self.topk:
+            return min(k_len, q_len + self.bounds[0])
+        candidates = k_len - q_len + 1
+        return round(candidates * (1 - (1 - self.topk / candidates) ** q_len))

@@ -45,8 +45,8 @@ def run(
     results: list[Result] = []
     for cases in suites.values():
         suite = [result for case in _with_progress(cases) for result in measure(case, present, clock, peak)]
-        if on_gpu and records.PEER not in present:
-            suite += records.stand_ins(suite, clock.name)
+        if on_gpu:
+            suite = records.completed(suite, clock.name)
         print_suite(console, suite)
         results += suite
     if csv_path:

@@ -1,4 +1,4 @@
-"""harken and its peers. Each turns a case's inputs into a call whose output is laid out like `q`."""
+"""harken and its peers. Each turns a case's inputs into a call whose output has the rows of `q`."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -66,8 +66,10 @@ def _flash_module(name: str) -> Implementation:
 
 def _harken(inputs: Inputs, **options: Any) -> Call:
     options |= inputs.modifiers | inputs.descales
+    if inputs.key_indices is not None:
+        options["key_indices"] = inputs.key_indices
     if "q_descale" in options:
-        options["out"] = torch.empty_like(inputs.q)
+        options["out"] = inputs.q.new_empty(inputs.out_shape)
     if inputs.case.layout != "paged":
         dense, packed = partial(harken.flash_attn_func, **options), partial(harken.flash_attn_varlen_func, **options)
         return _flash_interface(dense, packed, inputs)
@@ -113,6 +115,8 @@ def _cudnn(inputs: Inputs) -> Call:
 
 
 def _sdpa(inputs: Inputs) -> Call:
+    if inputs.case.value_dim != inputs.case.head_dim or (inputs.q.is_cuda and inputs.case.head_dim > 256):
+        raise Unsupported("it needs one head size for q and v, and on a GPU at most 256")
     if not inputs.q.is_cuda:
         return cpu_sdpa.fastest(inputs)
     # The operator under SDPA's flash backend: unlike SDPA it packs, has windows and aligns its masks bottom right.

@@ -31,7 +31,10 @@ class Inputs:
         dtype = getattr(torch, case.dtype)
 
         def normal(*shape: int) -> torch.Tensor:
-            return torch.randn(*shape, case.head_dim, generator=generator, dtype=dtype, device=device)
+            return torch.randn(*shape, generator=generator, dtype=dtype, device=device)
+
+        def keys_and_values(*rows: int) -> tuple[torch.Tensor, ...]:
+            return tuple(normal(*rows, case.heads_kv, columns) for columns in (case.head_dim, case.value_dim))
 
         def integers(values: list[int]) -> torch.Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
@@ -41,7 +44,7 @@ class Inputs:
         self.cu_seqlens_q = integers([0, *accumulate(case.q_lens)])
         self.cu_seqlens_k = integers([0, *accumulate(case.k_lens)])
         self.seqused_k = integers(list(case.k_lens))
-        self.q = normal(sum(case.q_lens), case.heads_q).mul_(case.sharpness)
+        self.q = normal(sum(case.q_lens), case.heads_q, case.head_dim).mul_(case.sharpness)
         heads = torch.arange(1, case.heads_q + 1, device=device) / case.heads_q
         modifiers: dict[str, dict[str, Any]] = {
             "softcap": {"softcap": SOFTCAP},
@@ -56,11 +59,11 @@ class Inputs:
             pages = int(used_pages.sum())
             self.block_table = torch.zeros(used_pages.shape, dtype=torch.int32, device=device)
             self.block_table[used_pages] = torch.randperm(pages, generator=generator, device=device).int()
-            self.k_pages, self.v_pages = (normal(pages, case.page_size, case.heads_kv) for _ in "kv")
+            self.k_pages, self.v_pages = keys_and_values(pages, case.page_size)
             slots = self.block_table[:, positions // case.page_size] * case.page_size + positions % case.page_size
             self.k, self.v = (pool.flatten(0, 1)[slots[used]] for pool in (self.k_pages, self.v_pages))
         else:
-            self.k, self.v = (normal(sum(case.k_lens), case.heads_kv) for _ in "kv")
+            self.k, self.v = keys_and_values(sum(case.k_lens))
         if case.layout == "dense":
             batch = len(case.q_lens)
             self.q, self.k, self.v = (t.view(batch, -1, *t.shape[1:]) for t in (self.q, self.k, self.v))
@@ -68,8 +71,20 @@ class Inputs:
         for name in ("q", "k", "v", "k_pages", "v_pages"):
             if f"{name[0]}_descale" in self.descales and hasattr(self, name):
                 setattr(self, name, self.stored(name).to(dtype) * DESCALES[name[0]])
+        self._share_latent_rows()
+        self.out_shape = (*self.q.shape[:-1], case.value_dim)
+        self.key_indices = None
+        if case.topk:
+            shapes = [(q_len, k_len - q_len + 1) for q_len, k_len in zip(case.q_lens, case.k_lens, strict=True)]
+            picked = [torch.rand(shape, generator=generator, device=device).topk(case.topk).indices for shape in shapes]
+            self.key_indices = torch.cat(picked).int().view(*self.q.shape[:-2], 1, case.topk)
         if case.backward:
-            self.dout = normal(*self.q.shape[:-1])
+            self.dout = normal(*self.out_shape)
+
+    def _share_latent_rows(self) -> None:
+        for keys, values in (("k", "v"), ("k_pages", "v_pages")):
+            if self.case.mla and hasattr(self, keys):
+                setattr(self, values, getattr(self, keys)[..., : self.case.value_dim])
 
     def stored(self, name: str) -> torch.Tensor:
         """One of the tensors, in FP8 if the case says so."""
@@ -84,10 +99,12 @@ class Inputs:
         self.block_table = torch.zeros(len(self.seqused_k), self.max_k, dtype=torch.int32, device=device)
         self.block_table[torch.arange(self.max_k, device=device) < self.seqused_k[:, None]] = slots.int()
         self.k_pages, self.v_pages = (rows[slots.argsort(), None] for rows in (self.k, self.v))
+        self._share_latent_rows()
 
     def use_head_major_pages(self) -> None:
         pools = self.k_pages, self.v_pages
         self.k_pages, self.v_pages = (pool.transpose(1, 2).contiguous().transpose(1, 2) for pool in pools)
+        self._share_latent_rows()
 
     def use_large_hints(self) -> None:
         """As under a graph that must serve any request: maxima and table width are those of the model's context."""
@@ -101,26 +118,27 @@ class Sample:
 
     def __init__(self, inputs: Inputs) -> None:
         case, rng = inputs.case, random.Random(0)
-        q, k, v = (tensor.flatten(0, -3) for tensor in (inputs.q, inputs.k, inputs.v))
+        k, v = (tensor.flatten(0, -3) for tensor in (inputs.k, inputs.v))
         q_starts, k_starts = ([0, *accumulate(lens)] for lens in (case.q_lens, case.k_lens))
         batch = range(len(case.q_lens))
         longest = case.q_lens.index(inputs.max_q), case.k_lens.index(inputs.max_k)
         rows, terms = [], []
         for sequence in sorted({batch[0], batch[-1], *longest, *rng.choices(batch, k=4)}):
             q_len, k_len = case.q_lens[sequence], case.k_lens[sequence]
-            queries = torch.tensor(sorted({0, q_len - 1, *rng.choices(range(q_len), k=SAMPLED_ROWS)}), device=q.device)
+            queries = torch.tensor(sorted({0, q_len - 1, *rng.choices(range(q_len), k=SAMPLED_ROWS)}), device=k.device)
             keys = slice(k_starts[sequence], k_starts[sequence + 1])
             rows.append(q_starts[sequence] + queries)
-            terms.append(_attend(q[rows[-1]], k[keys], v[keys], queries + k_len - q_len, inputs))
-        self._q, self._dtype = inputs.q, FP8_PRODUCTS if case.q_dtype else case.dtype
+            terms.append(_attend(rows[-1], k[keys], v[keys], queries + k_len - q_len, inputs))
+        self._like = inputs.q[..., :1].expand(inputs.out_shape)
+        self._dtype = FP8_PRODUCTS if case.q_dtype else case.dtype
         self._rows = torch.cat(rows)
         self._expected = Expected(*(torch.cat(term).cpu().numpy() for term in zip(*terms, strict=True)))
 
     def check(self, out: torch.Tensor) -> None:
         if not isinstance(out, torch.Tensor):
             raise WrongOutputError(f"it returned {type(out).__name__}, not a tensor")
-        if _describe(out) != _describe(self._q):
-            raise WrongOutputError(f"the output is {_describe(out)}; expected {_describe(self._q)}")
+        if _describe(out) != _describe(self._like):
+            raise WrongOutputError(f"the output is {_describe(out)}; expected {_describe(self._like)}")
         if not out.isfinite().all():
             raise WrongOutputError("the output has values that are not finite, or that were never written")
         share = worst_out_share(out.flatten(0, -3)[self._rows].double().cpu().numpy(), self._expected, self._dtype)
@@ -133,14 +151,17 @@ def _describe(tensor: torch.Tensor) -> str:
 
 
 def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor, inputs: Inputs
+    rows: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor, inputs: Inputs
 ) -> list[torch.Tensor]:
-    """The fields of `Expected`, for queries at the given positions among one sequence's keys."""
+    """The fields of `Expected`, for some rows of q, which are at the given positions among one sequence's keys."""
+    q = inputs.q.flatten(0, -3)[rows]
     grouped = q.double().reshape(len(q), k.shape[1], -1, q.shape[-1])
     scores = torch.einsum("ihgd,jhd->ihgj", grouped, k.double()) * q.shape[-1] ** -0.5
     offsets = (torch.arange(len(k), device=k.device) - positions[:, None])[:, None, None]
     bounds, modifiers, per_head = inputs.case.bounds, inputs.modifiers, (k.shape[1], -1, 1)
     hidden = (offsets < -bounds[0]) | (offsets > bounds[1])
+    if inputs.key_indices is not None:
+        hidden |= torch.ones_like(hidden).scatter_(-1, inputs.key_indices.flatten(0, -3)[rows, None].long(), False)
     if softcap := modifiers.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
     masked = scores.masked_fill(hidden, -torch.inf)

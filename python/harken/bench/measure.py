@@ -26,6 +26,8 @@ def measure(case: Case, implementations: Mapping[str, Implementation], clock: Cl
                     raise Unsupported("a modifier's cost is measured against harken without it")
                 if case.kv_dtype and not is_harken(name):
                     raise Unsupported("no peer is called with FP8 tensors")
+                if (case.mla or case.topk) and not is_harken(name):
+                    raise Unsupported("no peer is called with a latent cache or with key_indices")
                 replays[name] = _checked_replay(prepared(prepare, inputs), sample, clock)
             except Exception as error:  # One implementation's failure must not cost the others their times.
                 results[name] = _refusal(case, name, error)

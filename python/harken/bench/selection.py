@@ -38,7 +38,7 @@ def select(
     for_gpus, for_cpus = suites(), suites("cpu-workloads.json")
     fp8 = [replace(x, name=f"{x.name}-fp8", suite="cpu-decode-fp8", kv_dtype="fp8") for x in for_cpus["cpu-decode"]]
     for_cpus["cpu-decode-fp8"] = fp8
-    known = for_gpus | suites("fp8-workloads.json") | random_suite.suites() | for_cpus
+    known = for_gpus | suites("fp8-workloads.json") | suites("mla-workloads.json") | random_suite.suites() | for_cpus
     if causal and not shapes:
         raise InvalidArgument("--causal applies to --shape; a suite sets its own masks")
     for option, names, expected in (("--suite", suite_names, known), ("--dtype", dtypes, ELEMENT_BYTES)):

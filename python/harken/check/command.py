@@ -28,13 +28,14 @@ def run(
     chosen = [problem for problem in problems if not cases or problem.name in cases]
     progress = track(chosen, "Checking", console=errors, transient=True, disable=not errors.is_terminal)
     outcomes = [outcome for problem in progress for outcome in compare(problem, providers, seed)]
+    lack = "does not take " + ("float32" if all(x.dtype == "float32" for x in chosen) else "these calls")
     if not outcomes:
-        raise Unsupported(f"nothing was checked: {', '.join(providers)} does not take float32")
+        raise Unsupported(f"nothing was checked: {', '.join(providers)} {lack}")
 
     _print_worst(console, outcomes)
     for provider in providers:
         if all(outcome.provider != provider for outcome in outcomes):
-            console.print(f"{provider} was not checked: it does not take float32")
+            console.print(f"{provider} was not checked: it {lack}")
     misses = [outcome for outcome in outcomes if outcome.missed]
     for miss in misses[:MISSES_SHOWN]:
         again = ["harken", "check", *given, f"--seed={seed}", f"--provider={miss.provider}", f"--case={miss.problem}"]

@@ -58,7 +58,9 @@ def compare(problem: Problem, providers: Sequence[str], seed: int) -> Iterator[O
 
 
 def _may_refuse(provider: str, problem: Problem) -> bool:
-    return provider in BORROWED or (provider in TENSOR_CORES and problem.dtype == "float32")
+    is_large = max(problem.q.shape[-1], problem.v.shape[-1]) > 256
+    beyond_tensor_cores = problem.dtype == "float32" or is_large or bool(problem.beside_q)
+    return provider in BORROWED or (provider in TENSOR_CORES and beyond_tensor_cores)
 
 
 def _by_reference(problem: Problem, formula: Expected) -> Expected:
@@ -73,6 +75,9 @@ def _run(problem: Problem, layout: Layout, provider: str, seed: int) -> tuple[Ar
     placed = {
         name: memory.place(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
     }
+    if problem.latent:
+        keys, values = ("k_cache", "v_cache") if layout.appended else ("k", "v")
+        placed |= {"v": None, values: memory.first_columns(placed[keys], problem.v.shape[-1])}
     result = layout.function(**placed, return_softmax_lse=memory.has_lse, provider=provider)
     out = memory.fetch(placed["out"]).reshape(len(problem.q), *arguments["out"].shape[-2:])
     return out, memory.fetch(result[1]).swapaxes(-1, -2).reshape(out.shape[:2]) if memory.has_lse else None

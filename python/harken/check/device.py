@@ -1,6 +1,7 @@
 """NumPy arrays on the first NVIDIA GPU, through the CUDA driver alone, so that checking a provider needs no PyTorch."""
 
 import ctypes
+import math
 import weakref
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64, c_void_p
 from functools import cache
@@ -65,11 +66,21 @@ def _primary_context() -> c_void_p:
     return context
 
 
-class DeviceArray:
-    """A copy of an array on the GPU; `np.asarray` copies it back. Both copies are ordered with the default stream.
+class _View:
+    """What it exports through DLPack is valid for as long as this object lives."""
 
-    What it exports through DLPack is a view, which is valid for as long as this object lives.
-    """
+    def __init__(self, tensor: _ManagedTensor, owner: object = None) -> None:
+        self._tensor, self._owner = tensor, owner
+
+    def __dlpack__(self, **_options: object) -> object:
+        return _new_capsule(ctypes.addressof(self._tensor), _CAPSULE_NAME, None)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_DEVICE
+
+
+class DeviceArray(_View):
+    """A copy of an array on the GPU; `np.asarray` copies it back. Both copies are ordered with the default stream."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         host = np.ascontiguousarray(array)
@@ -79,7 +90,7 @@ class DeviceArray:
         _call("cuMemAlloc_v2", byref(self._address), c_size_t(max(host.nbytes, 1)))
         weakref.finalize(self, _driver().cuMemFree_v2, self._address)
         _call("cuMemcpyHtoD_v2", self._address, c_void_p(host.ctypes.data), c_size_t(host.nbytes))
-        self._tensor = _ManagedTensor(
+        tensor = _ManagedTensor(
             data=self._address,
             device=DLPACK_DEVICE,
             rank=host.ndim,
@@ -88,14 +99,15 @@ class DeviceArray:
             lanes=1,
             shape=(c_int64 * host.ndim)(*host.shape),
         )
+        super().__init__(tensor)
+
+    def first_columns(self, count: int) -> _View:
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        tensor = _ManagedTensor.from_buffer_copy(self._tensor)
+        tensor.shape, tensor.strides = ((c_int64 * len(x))(*x) for x in ((*self.shape[:-1], count), strides))
+        return _View(tensor, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         host = np.empty(self.shape, self.dtype)
         _call("cuMemcpyDtoH_v2", c_void_p(host.ctypes.data), self._address, c_size_t(host.nbytes))
         return np.asarray(host, dtype)
-
-    def __dlpack__(self, **_options: object) -> object:
-        return _new_capsule(ctypes.addressof(self._tensor), _CAPSULE_NAME, None)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_DEVICE

@@ -29,6 +29,9 @@ class Scenario:
     per_head: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # Options drawn from these ranges.
     appended: int = 0  # Also as a cache call that brings this many keys. Needs equal q_lens.
     fp8: Any = None  # The type of the tensors that have a descale among the options.
+    latent: bool = False  # v is the first columns of k.
+    has_qv: bool = False
+    lists: tuple[int, int] = (0, 0)  # The last two sizes of key_indices.
 
 
 SCENARIOS = {
@@ -52,6 +55,11 @@ SCENARIOS = {
     "head-192-128": Scenario((70, 3), (140, 200), (2, 2), (192, 128), page_size=128, options=CAUSAL),
     "head-40-72": Scenario(RAGGED, RAGGED, (6, 1), (40, 72), page_size=5),
     "head-7-13": Scenario(CHUNKS, CONTEXTS, head_dims=(7, 13), options=CAUSAL),
+    "head-512": Scenario((30, 1), (70, 140), (4, 2), (512, 512), options=CAUSAL),
+    "mla": Scenario((2, 2), (530, 17), (16, 1), (576, 512), 64, options=CAUSAL, appended=2, latent=True),
+    "mla-qv": Scenario((1, 3), (140, 9), (5, 1), (64, 512), page_size=1, options=CAUSAL, has_qv=True),
+    "top-k": Scenario((9, 9), (300, 300), options=CAUSAL, lists=(2, 150)),
+    "top-k-mla": Scenario((1, 3), (200, 40), (20, 1), (576, 512), 64, latent=True, lists=(1, 70)),
     "fp8-e4m3": Scenario((1, 1), (1100, 17), (4, 1), (128, 128), options=FP8_CACHE, appended=1, fp8=E4M3),
     "fp8-e5m2": Scenario(CHUNKS, CONTEXTS, options=FP8_CACHE, fp8=E5M2),
     "fp8-queries": Scenario((130,), (200,), (2, 1), options={**FP8_CACHE, "q_descale": 0.5}, fp8=E4M3),
@@ -69,15 +77,26 @@ def _build(name: str, scenario: Scenario, dtype: str, seed: int) -> Problem:
         return values.astype(DTYPES[dtype]) if descale is None else (values / descale).astype(scenario.fp8)
 
     q, k, v = (draw(shape, scenario.options.get(f"{x}_descale")) for x, shape in zip("qkv", shapes, strict=True))
+    beside_q: dict[str, Array] = {}
+    if scenario.latent:
+        v = k[..., :value_dim]
+    if scenario.has_qv:
+        beside_q["qv"] = draw((total_q, heads_q, value_dim), scenario.options.get("q_descale"))
+    if scenario.lists[0]:  # Some entries repeat, and some are on either side of the sequence.
+        ends = np.repeat(scenario.k_lens, scenario.q_lens)[:, None, None] * 9 // 8
+        beside_q["key_indices"] = rng.integers(-ends // 4, ends, (total_q, *scenario.lists)).clip(-1).astype(np.int32)
     drawn = {option: rng.uniform(*span, heads_q).astype(np.float32) for option, span in scenario.per_head.items()}
     uniform = len(set(scenario.q_lens)) == len(set(scenario.k_lens)) == 1
     # The two 16-bit types share out the forms of table between them.
     index_type = "int64" if dtype == "float16" else "int32"
-    paged = Layout("paged", scenario.page_size, own_v_table=dtype != "bfloat16", index_type=index_type)
+    paged = Layout(
+        "paged", scenario.page_size, own_v_table=dtype != "bfloat16" and not scenario.latent, index_type=index_type
+    )
     layouts = [DENSE, PACKED, paged] if uniform else [PACKED, paged]
     if scenario.appended:
         layouts.append(replace(paged, name="cached", appended=scenario.appended))
-    return Problem(name, q, k, v, scenario.q_lens, scenario.k_lens, layouts, {**scenario.options, **drawn}, dtype)
+    options = {**scenario.options, **drawn}
+    return Problem(name, q, k, v, scenario.q_lens, scenario.k_lens, layouts, options, dtype, beside_q, scenario.latent)
 
 
 def problems(seed: int) -> list[Problem]:

@@ -19,6 +19,7 @@ class Memory:
     place: Callable[[Array], Any]
     fetch: Callable[[Any], Array] = np.asarray
     has_lse: bool = True  # harken allocates it in q's framework, which on a GPU has to be PyTorch.
+    first_columns: Callable[[Any, int], Any] = lambda placed, count: placed[..., :count]  # As a view.
 
 
 def memory_for(provider: str) -> Memory:
@@ -43,4 +44,4 @@ def _gpu_memory() -> Memory:
             return Memory(place, lambda tensor: tensor.float().cpu().numpy())
     if GPU_TYPE != CUDA:
         raise harken.Error("checking this vendor's GPU needs its PyTorch, which is not installed")
-    return Memory(DeviceArray, has_lse=False)
+    return Memory(DeviceArray, has_lse=False, first_columns=DeviceArray.first_columns)

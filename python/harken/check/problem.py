@@ -47,6 +47,8 @@ class Problem:
     layouts: Sequence[Layout]
     options: Mapping[str, Any] = field(default_factory=dict)  # Descales among them are numbers.
     out_dtype: str = ""  # If it is not q's.
+    beside_q: Mapping[str, Array] = field(default_factory=dict)  # qv and key_indices, packed as q is.
+    latent: bool = False  # v has the values of k's first columns, and a call gets it as a view of them.
 
     @property
     def dtype(self) -> str:
@@ -56,19 +58,24 @@ class Problem:
         """In float32, with the descales applied."""
         options = dict(self.options)
         q, k, v = (getattr(self, x).astype(np.float32) * options.pop(f"{x}_descale", 1.0) for x in "qkv")
-        return replace(self, q=q, k=k, v=v, options=options, out_dtype="")
+        beside_q = dict(self.beside_q)
+        if "qv" in beside_q:
+            beside_q["qv"] = beside_q["qv"].astype(np.float32) * self.options.get("q_descale", 1.0)
+        return replace(self, q=q, k=k, v=v, options=options, out_dtype="", beside_q=beside_q, latent=False)
 
     def by_formula(self) -> Expected:
         wide = self.widened()
         sequences = _split(wide.q, self.q_lens), _split(wide.k, self.k_lens), _split(wide.v, self.k_lens)
-        return concatenate([attend(q, k, v, **wide.options) for q, k, v in zip(*sequences, strict=True)])
+        beside_q = {name: _split(rows, self.q_lens) for name, rows in wide.beside_q.items()}
+        options = [{**wide.options, **{name: beside_q[name][i] for name in beside_q}} for i in range(len(self.q_lens))]
+        return concatenate([attend(q, k, v, **own) for q, k, v, own in zip(*sequences, options, strict=True)])
 
     def arguments(self, layout: Layout, seed: int) -> dict[str, Any]:
         """For `layout.function`. `out` starts as NaN."""
         if layout.appended:
             return _appending(self.arguments(replace(layout, appended=0), seed), layout.appended) | dict(self.options)
         out = np.full((*self.q.shape[:2], self.v.shape[2]), np.nan, self.dtype)
-        tensors = {"q": self.q, "k": self.k, "v": self.v, "out": out}
+        tensors = {"q": self.q, "k": self.k, "v": self.v, "out": out, **self.beside_q}
         if layout == DENSE:
             tensors = {name: np.stack(np.split(tensor, len(self.q_lens))) for name, tensor in tensors.items()}
             return {**tensors, **self.options}
@@ -98,7 +105,11 @@ def _appending(paged: Mapping[str, Any], count: int) -> dict[str, Any]:
     """The tensors of a paged call, with each sequence's last `count` keys moved from the pools to k and v."""
     lengths = paged["seqused_k"] - count
     tables = {name: paged[name] for name in ("block_table", "v_block_table") if name in paged}
-    call = {name: np.stack(np.split(paged[name], len(lengths))) for name in ("q", "out")}
+    call = {
+        name: np.stack(np.split(paged[name], len(lengths)))
+        for name in ("q", "qv", "key_indices", "out")
+        if name in paged
+    }
     columns, rows = np.divmod(lengths[:, None] + np.arange(count), paged["k"].shape[1])
     for name, table in (("k", paged["block_table"]), ("v", paged.get("v_block_table", paged["block_table"]))):
         slots = np.take_along_axis(table, columns, axis=1), rows
