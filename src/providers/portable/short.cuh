@@ -15,6 +15,8 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
 
   static constexpr int kColumns = kGroups * kGroupColumns;
   static constexpr int kSlice = smaller<int>(256 / sizeof(typename Staged<Type>::Bits), kColumns);
+  static constexpr int kSlices = kColumns / kSlice;
+  static constexpr int kUnrolledSlices = Base::kGeneral ? 1 : kSlices;  // Its many would take long to compile.
   using Queries = Tile<gpu::Float32, Base::kRows, kSlice>;
   using KeysOrValues = Tile<Staged<Type>, kTileKeys, kSlice>;
   using Loads = Staging<Type, KeysOrValues>;
@@ -71,7 +73,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     this->locate(tiles.begin, shared_.offsets[tiles.begin % 2]);
     __syncthreads();
     Loads loads = load_keys(shared_.offsets[tiles.begin % 2], 0);
-    Sums sums[kColumns / kSlice] = {};
+    Sums sums[kSlices] = {};
 #pragma unroll 1
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       const bool is_last = tile + 1 == tiles.end;
@@ -84,15 +86,31 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
         continue;
       }
 
-      Scores scores = {};
-      if constexpr (kGeneral) {
-        score_in_parts(own, loads, scores);
-      } else {
-        score(own, false, tile == tiles.begin, loads, scores);
+      // With qv a score has a second part, whose slices are those of V. In FP8 each part has its own descale.
+      Scores scores = {}, first_part = {};
+#pragma unroll 1
+      for (int part = 0; part < (has_qv() ? 2 : 1); ++part) {
+        const bool of_qv = kGeneral && part == 1;
+        const auto columns = [&] { return of_qv ? problem_.v.columns : problem_.q.columns; };
+        if (of_qv) set_aside(scores, first_part);
+#pragma unroll 1
+        for (int column = 0; column < columns(); column += kSlice) {
+          __syncthreads();
+          if (kGeneral || tile == tiles.begin || columns() > kSlice) this->stage_queries(shared_.q, column, of_qv);
+          loads.store(shared_.slice, problem_.fp8);
+          const bool has_more = column + kSlice < columns();
+          loads = has_more && !of_qv ? load_keys(own, column + kSlice)
+                                     : load_values(own, has_more && of_qv ? column + kSlice : 0);
+          __syncthreads();
+          with_live_rows([&](auto rows) {
+            Spread::template add_scores<decltype(rows)::value>(shared_.q, shared_.slice, columns() - column, scores);
+          });
+        }
       }
+      if (has_qv()) join(first_part, scores);
       hand_to_teams(scores);
 
-#pragma unroll
+#pragma unroll kUnrolledSlices
       for (int column = 0; column < kColumns; column += kSlice) {
         if (column > 0 && column >= problem_.v.columns) break;
         __syncthreads();
@@ -104,7 +122,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
         }
         if (column == 0) weigh_row(tile, own);
         __syncthreads();
-        average(sums[column / kSlice]);
+        average(sums, column / kSlice);
       }
     }
     hand_to_teams(sums);
@@ -122,42 +140,26 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     return false;
   }
 
-  // Adds q·k, or qv·v. `loads` has the first slice of those keys or values, and is left with the first of the values.
-  // Queries of one slice stay in shared memory after the first tile.
-  __device__ __forceinline__ void score(const Offsets& own, bool of_qv, bool is_first, Loads& loads, Scores& scores) {
-    const int columns = of_qv ? problem_.v.columns : problem_.q.columns;
-#pragma unroll 1
-    for (int column = 0; column < columns; column += kSlice) {
-      __syncthreads();
-      if (is_first || columns > kSlice) this->stage_queries(shared_.q, column, of_qv);
-      loads.store(shared_.slice, problem_.fp8);
-      const bool has_more = column + kSlice < columns;
-      loads = has_more && !of_qv ? load_keys(own, column + kSlice)
-                                 : load_values(own, has_more && of_qv ? column + kSlice : 0);
-      __syncthreads();
-      with_live_rows([&](auto rows) {
-        Spread::template add_scores<decltype(rows)::value>(shared_.q, shared_.slice, columns - column, scores);
-      });
+  __device__ bool has_qv() const { return kGeneral && problem_.has_qv(); }
+
+  static __device__ __forceinline__ void set_aside(Scores& scores, Scores& aside) {
+#pragma unroll
+    for (int own = 0; own < kSpreadRows; ++own) {
+#pragma unroll
+      for (int i = 0; i < Spread::kOwnKeys; ++i) aside[own][i] = scores[own][i], scores[own][i] = 0;
     }
   }
 
-  // With qv a score has two parts, and in FP8 each has a descale of its own.
-  __device__ __forceinline__ void score_in_parts(const Offsets& own, Loads& loads, Scores& scores) {
+  // Adds q·k to qv·v.
+  __device__ __forceinline__ void join(const Scores& of_q, Scores& of_qv) const {
     const Item& item = shared_.header.item;
-#pragma unroll 1
-    for (int part = 0; part < (problem_.has_qv() ? 2 : 1); ++part) {
-      Scores products = {};
-      score(own, part == 1, true, loads, products);
-      float descale = 1;
-      if (gpu::kIsFp8<Type> && problem_.has_qv()) {
-        descale = part == 1 ? problem_.v_descale.at(item.sequence.index, item.kv_head)
-                            : problem_.k_descale.at(item.sequence.index, item.kv_head);
-      }
+    const float k_descale = gpu::kIsFp8<Type> ? problem_.k_descale.at(item.sequence.index, item.kv_head) : 1;
+    const float v_descale = gpu::kIsFp8<Type> ? problem_.v_descale.at(item.sequence.index, item.kv_head) : 1;
 #pragma unroll
-      for (int i = 0; i < kSpreadRows * Spread::kOwnKeys; ++i) {
-        float& sum = scores[i / Spread::kOwnKeys][i % Spread::kOwnKeys];
-        sum = fmaf(products[i / Spread::kOwnKeys][i % Spread::kOwnKeys], descale, sum);
-      }
+    for (int own = 0; own < kSpreadRows; ++own) {
+#pragma unroll
+      for (int i = 0; i < Spread::kOwnKeys; ++i)
+        of_qv[own][i] = fmaf(of_qv[own][i], v_descale, of_q[own][i] * k_descale);
     }
   }
 
@@ -190,18 +192,22 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     if (team_lane() == 0) shared_.factors[row] = factor;
   }
 
-  __device__ __forceinline__ void average(Sums& earlier) {
+  __device__ __forceinline__ void average(Sums (&earlier)[kSlices], int slice) {
     with_live_rows([&](auto rows) {
       Sums sums = {};
       Spread::template add_values<decltype(rows)::value>(shared_.weights, shared_.slice, 0, sums);
 #pragma unroll
-      for (int own = 0; own < decltype(rows)::value; ++own) {
-        this->accumulate(earlier[own], shared_.factors[Spread::row(own)], sums[own]);
+      for (int each = 0; each < kSlices; ++each) {  // Registers take only constant indices.
+        if (each != slice) continue;
+#pragma unroll
+        for (int own = 0; own < decltype(rows)::value; ++own) {
+          this->accumulate(earlier[each][own], shared_.factors[Spread::row(own)], sums[own]);
+        }
       }
     });
   }
 
-  __device__ __forceinline__ void hand_to_teams(const Sums (&sums)[kColumns / kSlice]) {
+  __device__ __forceinline__ void hand_to_teams(const Sums (&sums)[kSlices]) {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kColumns / kLanes * kSpreadRows; ++i) {
