@@ -29,8 +29,8 @@ DUTIES = {
 RESULTS = ("test_smoke.py", "test_shapes.py", "test_scores.py", "test_storage.py", "test_borrowed.py")
 BOTH_LACK = "learnable_sink|head size|softmax_scale|at least one key|65535|strides"
 LACKS = {"aten": f"{BOTH_LACK}|block_table|alibi_slopes|softcap", "linked": f"{BOTH_LACK}|page size|v_block_table"}
-# These are the core's words for features that a provider does not declare. Once it does, it owes their tests.
-LACKS |= dict.fromkeys(["hopper", "ampere"], "it has no qv|it has no key_indices|it takes no head size over 256")
+LACKS["hopper"] = "it has no (FP8|gradients|dropout) with head sizes over 256|it has no qv beside a q of over 64"
+LACKS["ampere"] = "it has no qv|it has no key_indices|it takes no head size over 256"
 
 TARGETS = [
     Target(provider.name, DUTIES[provider.name][0], dtype, instruction_set=instruction_set)

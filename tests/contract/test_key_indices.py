@@ -41,7 +41,9 @@ def test_packed_and_paged(target, lists, options):
     assert run(target, paged(batch, 3, v_table=True, padding=3)).same_bits(result)
 
 
-@pytest.mark.parametrize(("heads", "entries"), [(1, 0), (1, 1), (20, 64), (7, 1100), (128, 129), (400, 5)], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "entries"), [(1, 0), (1, 1), (20, 64), (7, 1100), (70, 4500), (128, 129), (400, 5)], ids=str
+)
 def test_sizes(target, heads, entries):
     batch = with_lists(random_batch(target, [(1, 2000), (2, 50)], (heads, 1), (8, 8)), entries)
     check(target, batch, paged(batch, 1))

@@ -53,6 +53,16 @@ def test_values_may_be_the_first_columns_of_the_keys(target, heads, dims):
     assert run_latent(target, paged(batch.select([0]), 1)).same_bits(apart.rows(batch.q_rows(0)))
 
 
+def test_long_requests_have_the_same_bits_alone_and_among_others(target):
+    """Alone, a GPU shares a request's chunks among its blocks. Among enough others, one block walks them."""
+    count = 200 if target.on_gpu else 2
+    batch = latent(random_batch(target, [(1, 1700), (3, 4200)] + [(1, 1700)] * count, (24, 1), (576, 512), causal=True))
+    together = run_latent(target, paged(batch, 64))
+    for index in range(2):
+        alone = batch.select([index])
+        assert check(target, alone).same_bits(together.rows(batch.q_rows(index))), index
+
+
 def test_the_table_has_a_row_for_each_request_and_not_for_each_token(target):
     batch = latent(random_batch(target, [(3, 35), (3, 3), (3, 17), (3, 50)], (5, 1), (576, 512), causal=True))
     for call in (paged(batch), paged_cache(batch)):

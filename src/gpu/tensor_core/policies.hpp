@@ -96,8 +96,10 @@ constexpr size_t choose_instance(const std::array<Instance, kCount>& instances, 
 template <Policies kPolicies>
 struct PolicyConfig {
   static constexpr Schedule kSchedule = kPolicies.schedule;
+  static constexpr int kSubtileThreads = 128;  // That share the rows of a subtile.
   static constexpr bool kFp8 = kPolicies.storage != Storage::k16Bits;
   static constexpr bool kFp8Products = kPolicies.storage == Storage::kFp8Products;
+  static constexpr bool kCombinesInSteps = kFp8Products;  // For want of registers.
   static constexpr bool kIsNarrow = kSchedule == Schedule::kNarrowDecode;
   static constexpr bool kMayTrain = !kPolicies.decodes() && !kFp8;
   static constexpr bool kAnyStrides = kPolicies.keys == KeySource::kAnyStrides;

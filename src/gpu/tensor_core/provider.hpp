@@ -9,7 +9,7 @@ namespace harken::tensor_core {
 class TensorCoreProvider : public gpu::GpuProvider {
  public:
   Features features() const override;
-  Refusal refuses(const Problem& problem) const final;
+  Refusal refuses(const Problem& problem) const override;
   void forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const final;
   size_t backward_workspace_bytes(const Problem& problem, const Dropout& dropout,
                                   const Gradients& gradients) const final;

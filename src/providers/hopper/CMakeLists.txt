@@ -1,4 +1,5 @@
 set(code -gencode=arch=compute_90a,code=sm_90a)
-target_sources(harken_core PRIVATE params.cpp provider.cpp forward/short_kernel.cu)
-set_source_files_properties(forward/short_kernel.cu TARGET_DIRECTORY harken_core PROPERTIES COMPILE_OPTIONS ${code})
+set(kernels forward/short_kernel.cu large_head/kernel.cu)
+target_sources(harken_core PRIVATE params.cpp provider.cpp large_head/params.cpp ${kernels})
+set_source_files_properties(${kernels} TARGET_DIRECTORY harken_core PROPERTIES COMPILE_OPTIONS ${code})
 harken_add_kernels(hopper ${code})

@@ -143,6 +143,16 @@ inline constexpr std::array kShortShapes = {
 // quick start saves.
 inline constexpr uint32_t kMostShortItemTiles = 9;
 
+// The kernel for heads over 256, qv and key_indices. It has one instance, for every layout and option.
+struct LargeHeadShape {
+  int columns;    // Of K and of V.
+  bool has_tail;  // K has up to 64 more.
+  int stages;
+};
+
+inline constexpr int kLargeHeadTileKeys = 64;
+inline constexpr std::array kLargeHeadShapes = {LargeHeadShape{256, false, 4}, LargeHeadShape{512, true, 2}};
+
 struct BackwardShape {
   int head_dim;
   int consumers;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "providers/hopper/large_head/params.hpp"
 #include "providers/hopper/params.hpp"
 
 namespace harken {
@@ -52,14 +53,25 @@ class HopperProvider final : public TensorCoreProvider {
   const char* name() const override { return "hopper"; }
   int rank() const override { return 100; }
 
-  // No instance has larger tiles than these.
+  Features features() const override {
+    return TensorCoreProvider::features() | Features{Feature::kLargeHeads, Feature::kQv, Feature::kKeyIndices};
+  }
+
+  Refusal refuses(const Problem& problem) const override {
+    if (Refusal reason = TensorCoreProvider::refuses(problem)) return reason;
+    return large_head::takes(problem) ? large_head::refuses(problem) : std::nullopt;
+  }
+
   size_t workspace_bytes(const Problem& problem) const override {
+    if (large_head::takes(problem)) return large_head::workspace_bytes(problem);
+    // No instance has larger tiles than these.
     const auto shapes = shapes_for(own_storage(problem));
     return tensor_core::workspace_bytes(problem, tiling_of(shapes[choose_shape(shapes, problem)], problem));
   }
 
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
+    if (large_head::takes(problem)) return large_head::forward(problem, resources);
     Policies needs = policies_needed(problem, dropout);
     needs.storage = own_storage(problem);
     const size_t index = choose_shape(shapes_for(needs.storage), problem);

@@ -7,15 +7,19 @@
 
 namespace harken::tensor_core::hopper {
 
-template <int kConsumerCount, bool kWidens = false>
+// The consumers give up kLentRegisters between them to the producers.
+template <int kConsumerCount, bool kWidens = false, int kLentRegisters = 0>
 struct WarpRoles {
   static constexpr int kConsumers = kConsumerCount;
   static constexpr int kConsumerWarps = 4 * kConsumers;
   static constexpr int kProducers = kWidens ? 2 : 1;  // Widening counts as producing.
   static constexpr int kWarpgroups = kConsumers + kProducers;
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kConsumers == 2 ? 40 : 128;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kWarpgroups == 4 ? 216 : 232;
+  static constexpr int kProducerRegisters = (kConsumers == 3 ? 32 : kConsumers == 2 ? 40 : 128) + kLentRegisters;
+  static constexpr int kConsumerRegisters = (kConsumers == 3    ? 160
+                                             : kWarpgroups == 4 ? 216
+                                                                : 232) -
+                                            kLentRegisters / kConsumers;
   static_assert(kProducers * kProducerRegisters + kConsumers * kConsumerRegisters <=
                     65536 / kThreads / 8 * 8 * kWarpgroups,
                 "Asking for more than the block was launched with would wait for ever.");

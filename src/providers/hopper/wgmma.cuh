@@ -58,6 +58,7 @@ HARKEN_DEVICE void pin(uint32_t (&values)[kCount]) {
 #define HARKEN_WGMMA_OF_TYPE(N, TYPE)                                                                \
   if constexpr (kForm == Form::kQueriesByKeys) HARKEN_WGMMA(N, 16, TYPE, "a, b, add, 1, 1, 0, 0");   \
   else if constexpr (kForm == Form::kTransposeByValues) HARKEN_WGMMA(N, 16, TYPE, "a, b, add, 1, 1, 1, 1"); \
+  else if constexpr (kForm == Form::kWeightsByRows) HARKEN_WGMMA(N, 16, TYPE, "{%0, %1, %2, %3}, b, add, 1, 1, 0"); \
   else HARKEN_WGMMA(N, 16, TYPE, "{%0, %1, %2, %3}, b, add, 1, 1, 1")
 #define HARKEN_WGMMA_OF_E4M3(N)                                                                      \
   static_assert(kForm == Form::kQueriesByKeys || kForm == Form::kWeightsByRows);                     \
@@ -76,7 +77,7 @@ enum class Form {
   kQueriesByKeys,      // a.x and b describe tiles whose rows run along the depth.
   kWeightsByValues,    // a is a fragment in registers, and b describes a tile whose columns run along the depth.
   kTransposeByValues,  // a.x and b describe tiles whose columns run along the depth.
-  kWeightsByRows,      // For FP8 alone: a is a fragment, and b describes a tile whose rows run along the depth.
+  kWeightsByRows,      // a is a fragment in registers, and b describes a tile whose rows run along the depth.
 };
 
 // d = a * b, plus d if `add`.
@@ -122,16 +123,16 @@ HARKEN_DEVICE void start_registers_by_tile(float (&d)[kCount], uint32_t (&a)[kPa
   wgmma_commit();
 }
 
-// d = a times the transpose of b, in e4m3, where a is in registers and b is one slab.
-template <int kCount>
-HARKEN_DEVICE void start_registers_by_rows(float (&d)[kCount], const uint32_t (&a)[kSlabRowBytes / 8], uint32_t b) {
+// d = a times the transpose of b, plus d if it `adds`, where a is in registers and b is one slab.
+template <typename Element, int kCount>
+HARKEN_DEVICE void start_registers_by_rows(float (&d)[kCount], const uint32_t (&a)[kSlabRowBytes / 8], uint32_t b,
+                                           bool adds) {
   const uint32_t first_b = descriptor(b, 0);
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kSlabRowBytes / 32; ++step) {
     const uint32_t* own = a + 4 * step;
-    wgmma<Dtype<HARKEN_FLOAT8_E4M3>, Form::kWeightsByRows>(d, {own[0], own[1], own[2], own[3]}, first_b + 2 * step,
-                                                           step > 0);
+    wgmma<Element, Form::kWeightsByRows>(d, {own[0], own[1], own[2], own[3]}, first_b + 2 * step, step > 0 || adds);
   }
   wgmma_commit();
 }

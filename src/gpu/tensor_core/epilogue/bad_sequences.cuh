@@ -1,6 +1,7 @@
 // What a forward kernel does about sequences whose lengths or pages are bad: it overwrites their rows with NaN.
 #pragma once
 
+#include "core/key_list.hpp"
 #include "gpu/ops/fill_rows.cuh"
 #include "gpu/tensor_core/launch.hpp"
 #include "gpu/tensor_core/ptx.cuh"
@@ -29,18 +30,43 @@ HARKEN_DEVICE bool sign_off(Control& control, bool bad_news) {
   return reports;
 }
 
+HARKEN_DEVICE bool has_bad_page(const Problem& problem, int32_t sequence, int32_t column) {
+  return resolve_page(problem.k_table, problem.k, sequence, column) == kBadPage ||
+         resolve_page(problem.v_table, problem.v, sequence, column) == kBadPage;
+}
+
+// The lanes of a warp share the search.
+HARKEN_DEVICE bool lists_a_bad_page(const Problem& problem, const Sequence& sequence) {
+  bool bad = false;
+#pragma unroll 1
+  for (int32_t query = 0; query < sequence.q_len; ++query) {
+#pragma unroll 1
+    for (int32_t head = 0; head < problem.q.heads; head += problem.key_indices.heads_of_a_list) {
+      const KeyList list(problem, sequence, query, head);
+#pragma unroll 1
+      for (int64_t place = lane_index(); place < list.places() && !bad; place += 32) {
+        const int32_t key = list.key(static_cast<int32_t>(place));
+        bad = key != kNoKey && has_bad_page(problem, sequence.index, key / problem.k.rows);
+      }
+    }
+  }
+  return bad;
+}
+
 // Run after every other write, so that a sound call pays for no search through its tables.
+template <bool kMayHaveLists>
 HARKEN_DEVICE void poison_bad_sequences(const Problem& problem, Warp warp) {
   constexpr uint16_t kNanInBothTypes = 0x7fff;
 #pragma unroll 1
   for (int64_t index = warp.number; index < problem.sequences; index += warp.count) {
     const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(index));
     bool bad = sequence.fault != Fault::kNone;
-    const Range columns = problem.paged() ? columns_in_use(problem, sequence) : Range{};
+    const bool has_lists = kMayHaveLists && problem.indexed();
+    if (has_lists && problem.paged()) bad |= lists_a_bad_page(problem, sequence);
+    const Range columns = problem.paged() && !has_lists ? columns_in_use(problem, sequence) : Range{};
 #pragma unroll 1
     for (int64_t column = int64_t{columns.begin} + lane_index(); column < columns.end; column += 32) {
-      bad |= resolve_page(problem.k_table, problem.k, sequence.index, static_cast<int32_t>(column)) == kBadPage ||
-             resolve_page(problem.v_table, problem.v, sequence.index, static_cast<int32_t>(column)) == kBadPage;
+      bad |= has_bad_page(problem, sequence.index, static_cast<int32_t>(column));
     }
     if (__any_sync(kAllLanes, bad)) {
       gpu::fill_rows(problem, sequence.q_page, rows_to_poison(problem, sequence), kNanInBothTypes, __builtin_nanf(""),
@@ -52,13 +78,14 @@ HARKEN_DEVICE void poison_bad_sequences(const Problem& problem, Warp warp) {
 // By the warps of each block that write rows, at their end. A block that met a bad length or page must overwrite rows
 // that other blocks write. So every block signs off, which costs a sound call no round trip, and the first with such
 // news waits for the rest. They wait for nobody.
-HARKEN_DEVICE void report_bad_sequences(const Launch& launch, bool bad_length, const bool& bad_page, int barrier,
-                                        Warp warp) {
-  if (!bad_length && !launch.problem.paged()) return;
+template <bool kMayHaveLists = false>
+HARKEN_DEVICE void report_bad_sequences(const Problem& problem, Control& control, bool bad_length, const bool& bad_page,
+                                        int barrier, Warp warp) {
+  if (!bad_length && !problem.paged()) return;
   const int threads = 32 * static_cast<int>(warp.count);
   named_barrier_wait(barrier, threads);
-  const bool reports = warp.number == 0 && lane_index() == 0 && sign_off(*launch.control, bad_length || bad_page);
-  if (named_barrier_any(barrier, threads, reports)) poison_bad_sequences(launch.problem, warp);
+  const bool reports = warp.number == 0 && lane_index() == 0 && sign_off(control, bad_length || bad_page);
+  if (named_barrier_any(barrier, threads, reports)) poison_bad_sequences<kMayHaveLists>(problem, warp);
 }
 
 }  // namespace harken::tensor_core

@@ -46,7 +46,7 @@ class SplitKv {
   template <typename Wait>
   HARKEN_DEVICE void combine_earlier(RowState (&rows)[2], Out& out, Wait wait_for_product) const {
     constexpr int kBatch =
-        kGroups <= 8 && !Config::kFp8Products ? kGroups : 4;  // As many as the registers of the scores can take.
+        kGroups <= 8 && !Config::kCombinesInSteps ? kGroups : 4;  // As many as the registers of the scores can take.
     const int lane = lane_index();
     const Partial* from = walking_partials() + lane_row() / 16 * 2;
     const bool live[2] = {lane_row() < live_rows(), lane_row() + 8 < live_rows()};
@@ -72,7 +72,7 @@ class SplitKv {
     for (int first = 0; first < kGroups; first += kBatch) {
       if (first > 0) read(first);
       // Without this branch between the batches, ptxas would start on all of them at once and spill.
-      if (Config::kFp8Products && !__any_sync(kAllLanes, live[0])) break;
+      if (Config::kCombinesInSteps && !__any_sync(kAllLanes, live[0])) break;
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
         const int row = i / kBatch;
@@ -174,10 +174,10 @@ class SplitKv {
   }
 
   HARKEN_DEVICE bool is_last_chunk_done() const {
-    named_barrier_wait(Config::barrier_of_subtile(subtile_), kWarpgroupThreads);
+    named_barrier_wait(Config::barrier_of_subtile(subtile_), Config::kSubtileThreads);
     uint32_t* counter = &launch_.control->chunks_done[item_.split.counter(unit_partials(), item_.kv_head, first_row())];
-    const bool last = threadIdx.x % kWarpgroupThreads == 0 && count_and_test_last(counter, chunks().size());
-    return uniform(named_barrier_any(Config::barrier_of_subtile(subtile_), kWarpgroupThreads, last));
+    const bool last = threadIdx.x % Config::kSubtileThreads == 0 && count_and_test_last(counter, chunks().size());
+    return uniform(named_barrier_any(Config::barrier_of_subtile(subtile_), Config::kSubtileThreads, last));
   }
 
   // Combines up to kChunksInFlight of the `count` chunks at `from`, and moves it on.

@@ -61,7 +61,8 @@ HARKEN_DEVICE void run_scheduled_items(const Params& params, Shared<Config>& sha
   }
   wait_for_copies();
   if (problem.ragged()) {
-    report_bad_sequences(params, shared.scheduler.summary.saw_bad_length(), shared.saw_bad_page, 0, {warp(), kWarps});
+    report_bad_sequences(params.problem, *params.control, shared.scheduler.summary.saw_bad_length(),
+                         shared.saw_bad_page, 0, {warp(), kWarps});
   }
 }
 

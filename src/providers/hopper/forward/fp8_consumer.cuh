@@ -44,6 +44,7 @@ class Fp8Consumer {
   }
 
  private:
+  using E4m3 = Dtype<HARKEN_FLOAT8_E4M3>;
   using Out = float[Config::kHeadDimV / 2];
   using Weights = uint32_t[Config::kKeys / 8];
 
@@ -88,9 +89,9 @@ class Fp8Consumer {
     shared_.kv_rings[0].wait_full(keys_at_);
     if (params_.may_gather) fence_async_proxy();
     if constexpr (Config::kShape.turns == 2) wait_turn();
-    start_rows_by_rows<Dtype<HARKEN_FLOAT8_E4M3>, Config::kHeadDim>(
-        scores, shared_address(shared_.q[q_at_.stage()][index_]), Config::kQuerySlabBytes,
-        shared_address(shared_.k[keys_at_.stage()]), Config::kKeySlabBytes);
+    start_rows_by_rows<E4m3, Config::kHeadDim>(scores, shared_address(shared_.q[q_at_.stage()][index_]),
+                                               Config::kQuerySlabBytes, shared_address(shared_.k[keys_at_.stage()]),
+                                               Config::kKeySlabBytes);
     if (index_ == 0) transpose_values();
     wgmma_wait<0>();
     pin(scores);
@@ -134,7 +135,8 @@ class Fp8Consumer {
     wait_for_values();  // Again, or ptxas would put off the weights' sum, and lack their registers for the product.
     float parts[kRunning][kPartColumns / 2];
     const auto start = [&](int part) {
-      start_registers_by_rows(parts[part % kRunning], packed, values() + part * kPartColumns * kSlabRowBytes);
+      start_registers_by_rows<E4m3>(parts[part % kRunning], packed, values() + part * kPartColumns * kSlabRowBytes,
+                                    false);
     };
 #pragma unroll
     for (int part = 0; part < kRunning; ++part) start(part);

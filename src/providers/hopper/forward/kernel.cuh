@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   if (Config::kAnyBatch ? warp < 4 : uniform(threadIdx.x < kWarpgroupThreads)) {
     Config::become_producer();
     if (warp == 0) {
-      SchedulerWarp<Config>(params, shared).run();
+      run_scheduler<Config>(params, shared, [](const auto& /*item*/) { return true; });
     } else if (warp == 1) {
       produce_queries(params, shared);
     } else if constexpr (Config::kValueStages == Config::kStages) {
@@ -79,8 +79,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
       std::conditional_t<Config::kFp8Products, Fp8Consumer<Config>, Consumer<Config>>(params, shared, warp - 4).run();
     }
     if (problem.ragged()) {
-      report_bad_sequences(params, shared.scheduler.summary.saw_bad_length(), shared.saw_bad_page, kConsumersBarrier,
-                           {warp - 4, Config::kConsumerWarps});
+      report_bad_sequences(problem, *params.control, shared.scheduler.summary.saw_bad_length(), shared.saw_bad_page,
+                           kConsumersBarrier, {warp - 4, Config::kConsumerWarps});
     }
   }
 }

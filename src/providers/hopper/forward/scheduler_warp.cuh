@@ -6,10 +6,11 @@
 
 namespace harken::tensor_core::hopper {
 
-template <typename Config>
+template <typename Config, typename Memory, typename Complete>
 class SchedulerWarp {
  public:
-  HARKEN_DEVICE SchedulerWarp(const Params& params, Shared<Config>& shared) : params_(params), shared_(shared) {}
+  HARKEN_DEVICE SchedulerWarp(const Launch& params, Memory& shared, Complete complete)
+      : params_(params), shared_(shared), complete_(complete) {}
 
   HARKEN_DEVICE void run() {
     if (Config::kAnyBatch && params_.even_batch.items > 0) {
@@ -65,6 +66,7 @@ class SchedulerWarp {
   }
 
   HARKEN_DEVICE void publish(int32_t tiles) {
+    if (!complete_(item())) return;
     shared_.item_ring.full[at_.stage()].arrive();
     at_.advance();
     if (tiles > kLeadTiles) shared_.item_nearly_loaded.wait(long_items_++ % 2);
@@ -72,10 +74,17 @@ class SchedulerWarp {
 
   HARKEN_DEVICE typename Config::Item& item() const { return shared_.items[at_.stage()]; }
 
-  const Params& params_;
-  Shared<Config>& shared_;
+  const Launch& params_;
+  Memory& shared_;
+  Complete complete_;
   Cursor<Config::kItemStages> at_;
   uint32_t long_items_ = 0;
 };
+
+// `complete` may add to an item, and says whether it is one after all.
+template <typename Config, typename Memory, typename Complete>
+HARKEN_DEVICE void run_scheduler(const Launch& launch, Memory& shared, Complete complete) {
+  SchedulerWarp<Config, Memory, Complete>(launch, shared, complete).run();
+}
 
 }  // namespace harken::tensor_core::hopper
