@@ -150,7 +150,8 @@ class SplitKv {
 
  private:
   // Twice as many would cost small decodes up to 3 us, as there is more code to fetch.
-  static constexpr int kChunksInFlight = kWarpGroups <= 2 ? 8 : 4;
+  // Large heads have four times as much to combine, so there the wait for memory counts for more.
+  static constexpr int kChunksInFlight = kWarpGroups <= 2 || Config::kSubtileThreads > kWarpgroupThreads ? 8 : 4;
 
   struct Partial {
     float4 values[kGroups][32];
