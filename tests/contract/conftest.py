@@ -29,7 +29,7 @@ DUTIES = {
 RESULTS = ("test_smoke.py", "test_shapes.py", "test_scores.py", "test_storage.py", "test_borrowed.py")
 BOTH_LACK = "learnable_sink|head size|softmax_scale|at least one key|65535|strides"
 LACKS = {"aten": f"{BOTH_LACK}|block_table|alibi_slopes|softcap", "linked": f"{BOTH_LACK}|page size|v_block_table"}
-LACKS["hopper"] = "it has no (FP8|gradients|dropout) with head sizes over 256|it has no qv beside a q of over 64"
+LACKS["hopper"] = "it has no (FP8 q|gradients|dropout) with head sizes over 256|it has no qv beside"
 LACKS["ampere"] = "it has no qv|it has no key_indices|it takes no head size over 256"
 
 TARGETS = [

@@ -94,11 +94,12 @@ def test_sparse_mla(target, form):
         assert_right(target, batch, run_latent(target, call))
 
 
+@pytest.mark.parametrize("form", ["by-kv-head", "by-query-head", "qv"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_fp8(target, kind):
-    batch = with_lists(fp8_batch(target, kind, LENGTHS, HEADS, DIMS, varied=True), 70, 2)
-    for each in (batch, with_qv(batch)):
-        check(target, each, paged(each))
+def test_fp8(target, kind, form):
+    batch = with_lists(fp8_batch(target, kind, LENGTHS, HEADS, (32, 16), varied=True), 70, LISTS.get(form, 2))
+    batch = with_qv(batch) if form == "qv" else batch
+    check(target, batch, paged(batch))
 
 
 def with_empty_stretches(batch):

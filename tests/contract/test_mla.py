@@ -88,8 +88,20 @@ def test_qv_with_every_option_and_layout(target):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_fp8(target, kind):
-    """With qv, k and v each bring their own descale to a score."""
-    check(target, fp8_batch(target, kind, LENGTHS, (3, 1), (576, 512), causal=True))
+    for dims in ((576, 512), (300, 7)):
+        check(target, fp8_batch(target, kind, LENGTHS, (6, 2), dims, varied=True, causal=True))
+
+
+@pytest.mark.parametrize("form", ["k", "qv"])
+def test_an_fp8_latent_cache(target, form):
+    batch = fp8_batch(target, "e4m3", [(1, 1400), (5, 70)], (16, 1), (576 if form == "k" else 64, 512), causal=True)
+    batch = latent(batch) if form == "k" else with_qv(batch)
+    batch.options["v_descale"] = batch.options["k_descale"]
+    assert run_latent(target, paged(batch, 64)).same_bits(check(target, batch))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_qv_k_and_v_each_bring_their_own_descale(target, kind):
     for dims in ((64, 512), (13, 8)):
         batch = with_qv(fp8_batch(target, kind, LENGTHS, (6, 2), dims, varied=True))
         check(target, batch, paged(batch))

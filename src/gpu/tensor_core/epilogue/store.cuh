@@ -55,7 +55,7 @@ HARKEN_DEVICE Destination finish_row(const Launch& launch, const typename Config
   const float sink = problem.sinks.data == nullptr ? -kInfinity : gpu::head_value(problem.sinks, 0, head);
   Normaliser normaliser = normalise(state, sink, launch.scoring.scale);
   if constexpr (Config::kFp8)
-    normaliser.factor = __fmul_rn(normaliser.factor, problem.v_descale.at(sequence.index, item.kv_head));
+    normaliser.factor = __fmul_rn(normaliser.factor, problem.v_descale.at(sequence.index, item.head_of_keys()));
   if (problem.lse.data != nullptr && live && first_column == 0) {
     static_cast<float*>(problem.lse.data)[problem.lse.offset(page, row, head)] = normaliser.lse;
   }

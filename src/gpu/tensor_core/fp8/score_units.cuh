@@ -12,7 +12,7 @@ namespace harken::tensor_core {
 template <typename Config>
 HARKEN_DEVICE float score_descale(const Subtile<Config>& rows) {
   const Problem& problem = rows.launch.problem;
-  const int32_t sequence = rows.item.sequence.index, kv_head = rows.item.kv_head;
+  const int32_t sequence = rows.item.sequence.index, kv_head = rows.item.head_of_keys();
   return __fmul_rn(problem.q_descale.at(sequence, kv_head), problem.k_descale.at(sequence, kv_head));
 }
 
@@ -20,15 +20,18 @@ HARKEN_DEVICE float score_descale(const Subtile<Config>& rows) {
 class ScoreUnits {
  public:
   // By a warpgroup: makes the subtile of Q at this shared address float16, in place. A barrier must follow.
-  template <int kColumns>
-  static HARKEN_DEVICE ScoreUnits convert_queries(const Problem& problem, uint32_t subtile, int loaded_slabs) {
+  // A 16-bit Q may have kMore further columns in the fragments of a product.
+  template <int kColumns, int kMore = 0>
+  static HARKEN_DEVICE ScoreUnits convert_queries(const Problem& problem, uint32_t subtile, int loaded_slabs,
+                                                  uint32_t* more = nullptr) {
     ScoreUnits units;
     if (problem.q_is_fp8) {
       widen_tile_of<HARKEN_FLOAT8_E4M3, kSubtileRows, kColumns>(subtile, subtile, loaded_slabs);
     } else if (problem.dtype == HARKEN_BFLOAT16) {
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        units.units_[row] = convert_row<kColumns / kSlabColumns>(subtile + (lane_row() + 8 * row) * kSlabRowBytes);
+        units.units_[row] = convert_row<kColumns / kSlabColumns, kMore / 8>(
+            subtile + (lane_row() + 8 * row) * kSlabRowBytes, more, row);
     }
     return units;
   }
@@ -89,10 +92,10 @@ class ScoreUnits {
     float factor_;
   };
 
-  template <int kSlabs>
-  static HARKEN_DEVICE float convert_row(uint32_t row) {
+  template <int kSlabs, int kMorePairs>
+  static HARKEN_DEVICE float convert_row(uint32_t address, uint32_t* more, int row) {
     // The order of a row's pieces does not matter here. The lanes of two rows together meet every bank once.
-    const uint32_t first = row + lane_index() % 8 * kWideBytes;
+    const uint32_t first = address + lane_index() % 8 * kWideBytes;
     const auto piece = [=](int i) {
       return (first ^ i % 2 * kSlabRowBytes / 2) + i / 2 * kSubtileRows * kSlabRowBytes;
     };
@@ -102,7 +105,11 @@ class ScoreUnits {
       const auto [x, y, z, w] = load_shared_16(piece(i));
       range.add(x), range.add(y), range.add(z), range.add(w);
     }
+#pragma unroll
+    for (int i = 0; i < kMorePairs; ++i) range.add(more[2 * i + row]);
     const float unit = range.settle();
+#pragma unroll
+    for (int i = 0; i < kMorePairs; ++i) more[2 * i + row] = range.converted(more[2 * i + row]);
 #pragma unroll 2
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const auto [x, y, z, w] = load_shared_16(piece(i));

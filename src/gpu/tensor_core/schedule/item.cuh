@@ -20,6 +20,8 @@ struct Item {
   int32_t chunk;
   Split split;
 
+  HARKEN_DEVICE int32_t head_of_keys() const { return kv_head; }
+
   struct Written {
     int32_t tiles;  // None, or fewer, if only other rows of a split sequence see the chunk.
     bool another_follows;

@@ -12,10 +12,12 @@ struct Item : tensor_core::Item<1, kLargeHeadTileKeys> {
   int32_t pool_head;
   int32_t position;  // Of the query that has the list.
   Indices list;
+
+  HARKEN_DEVICE int32_t head_of_keys() const { return pool_head; }
 };
 
-template <typename ElementType, size_t kShapeIndex>
-struct Config : PolicyConfig<kGeneral>, WarpRoles<2, false, 32> {
+template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
+struct Config : PolicyConfig<kPolicies>, WarpRoles<2, false, 32> {
   using Element = ElementType;
   static constexpr LargeHeadShape kShape = kLargeHeadShapes[kShapeIndex];
   static constexpr int kHeadDim = kShape.columns;
@@ -77,9 +79,11 @@ struct Shared {
   }
 };
 
-// Whether the item before had the same rows, so that their Q is still there.
+// Whether the item before had the same rows, so that their Q is still there. For FP8 it has been converted since.
+template <typename Config>
 HARKEN_DEVICE bool keeps_queries(const Item& item) {
-  return uniform(item.chunks[0].size() > 1 && !item.split.is_split() && item.chunk > item.chunks[0].begin);
+  return !Config::kFp8 &&
+         uniform(item.chunks[0].size() > 1 && !item.split.is_split() && item.chunk > item.chunks[0].begin);
 }
 
 }  // namespace harken::tensor_core::hopper::large_head

@@ -2,13 +2,19 @@
 // of the output. The first also finds the scores and the weights, and hands the weights to the second.
 //
 // There is no pipeline from tile to tile: shared memory holds Q and two tiles, and one of them must be loading.
+//
+// Each widens its half of an FP8 tile in place. The first then waits for both at kKeysWidenedBarrier.
 #pragma once
 
+#include "gpu/tensor_core/fp8/score_units.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/hopper/forward/products.cuh"
 #include "providers/hopper/large_head/producers.cuh"
 
 namespace harken::tensor_core::hopper::large_head {
+
+inline constexpr int kKeysWidenedBarrier = 2;
+inline constexpr int kFirstHalfBarrier = 3;  // A consumer's own is this plus its half.
 
 template <typename Config>
 class Consumer {
@@ -40,6 +46,12 @@ class Consumer {
     QueryTail q_tail;
     if constexpr (Config::kHasTail) read_query_tail(q_tail);
     shared_.q_ring.wait_full(q_at_);
+    ScoreUnits units;
+    if constexpr (Config::kFp8) {
+      units = ScoreUnits::convert_queries < Config::kHeadDim,
+      Config::kHasTail ? kSlabColumns : 0 > (params_.problem, shared_address(shared_.q), Config::kSlabs, q_tail);
+      units.add_descales(Subtile<Config>{launch(), item(), 0});
+    }
     OnlineSoftmax softmax;
     int32_t tile = tiles.begin;
 #pragma unroll 1
@@ -48,6 +60,7 @@ class Consumer {
       Scores<Config> scores;
       find_scores(scores, q_tail);
       if (is_last) release(shared_.q_ring, q_at_);
+      if constexpr (Config::kFp8) units.apply(scores);
       const Rescale rescale = weigh_scores(softmax, scores, tile);
       Weights weights;
       Products<Config>::pack(scores, weights);
@@ -62,6 +75,12 @@ class Consumer {
     int32_t tile = tiles.begin;
 #pragma unroll 1
     do {
+      if constexpr (Config::kFp8) {
+        shared_.tile_ring.wait_full(at_);
+        widen_own_half();
+        fence_async_proxy();
+        named_barrier_arrive(kKeysWidenedBarrier, 2 * kWarpgroupThreads);
+      }
       const Handover& handover = shared_.handover;
       const uint32_t thread = thread_index() % kWarpgroupThreads;
       shared_.handover_ring.wait_full(step_at_);
@@ -101,8 +120,14 @@ class Consumer {
 
   HARKEN_DEVICE void find_scores(Scores<Config>& scores, QueryTail& q_tail) {
     shared_.tile_ring.wait_full(at_);
-    if constexpr (Config::kHasTail) shared_.tail_ring.wait_full(step_at_);
+    if constexpr (Config::kFp8) widen_own_half();
+    if constexpr (Config::kHasTail) {
+      shared_.tail_ring.wait_full(step_at_);
+      const uint32_t tail = shared_address(shared_.tail);
+      if constexpr (Config::kFp8) widen_tile<Config::kKeys, kSlabColumns>(params_.problem.fp8, tail, tail);
+    }
     fence_async_proxy();
+    if constexpr (Config::kFp8) named_barrier_wait(kKeysWidenedBarrier, 2 * kWarpgroupThreads);
     Products<Config>::start_scores(scores, shared_address(shared_.q), shared_address(shared_.tiles[at_.stage()]));
     if constexpr (Config::kHasTail)
       start_registers_by_rows<Element>(scores, q_tail, shared_address(shared_.tail), true);
@@ -166,14 +191,23 @@ class Consumer {
     rescale.apply(out);
     if (half_ == 1 || !params_.values_are_keys) {
       shared_.tile_ring.wait_full(at_);
+      const bool widens = Config::kFp8 && !params_.values_are_keys;
+      if (widens) widen_own_half();
       fence_async_proxy();
+      if (widens) named_barrier_wait(kFirstHalfBarrier + half_, kWarpgroupThreads);
     }
-    const uint32_t values =
-        shared_address(shared_.tiles[at_.stage()]) + half_ * (Config::kSlabs / 2 * Config::kKeySlabBytes);
-    Products<Config>::start_output(out, weights, values, adds);
+    Products<Config>::start_output(out, weights, own_half(), adds);
     wgmma_wait<0>();
     pin(out);
     release(shared_.tile_ring, at_);
+  }
+
+  HARKEN_DEVICE void widen_own_half() const {
+    widen_tile<Config::kKeys, Config::kHeadDimV>(params_.problem.fp8, own_half(), own_half());
+  }
+
+  HARKEN_DEVICE uint32_t own_half() const {
+    return shared_address(shared_.tiles[at_.stage()]) + half_ * (Config::kSlabs / 2 * Config::kKeySlabBytes);
   }
 
   // The first consumer's, which differs from the second's only in where results go.

@@ -65,16 +65,22 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
   }
 }
 
+template <typename Element, Policies kPolicies>
+void launch_as(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
+  with_index<kLargeHeadShapes.size()>(shape, [&](auto index) {
+    using Own = Config<Element, index, kPolicies>;
+    static_assert(sizeof(Shared<Own>) <= kMaxSharedBytes);
+    launch_with_shared<attend<Own>>(params, blocks, Own::kThreads, sizeof(Shared<Own>), stream);
+  });
+}
+
 }  // namespace
 
 void launch(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream) {
-  with_element(params.problem.dtype, [&](auto type) {
-    with_index<kLargeHeadShapes.size()>(shape, [&](auto index) {
-      using Own = Config<decltype(type), index>;
-      static_assert(sizeof(Shared<Own>) <= kMaxSharedBytes);
-      launch_with_shared<attend<Own>>(params, blocks, Own::kThreads, sizeof(Shared<Own>), stream);
-    });
-  });
+  if (is_fp8(params.problem.fp8))
+    return launch_as<Dtype<HARKEN_FLOAT16>, for_fp8(kGeneral)>(shape, params, blocks, stream);
+  with_element(params.problem.dtype,
+               [&](auto type) { launch_as<decltype(type), kGeneral>(shape, params, blocks, stream); });
 }
 
 }  // namespace harken::tensor_core::hopper::large_head

@@ -16,10 +16,10 @@ Tiling tiling_of(const Problem& problem) {
           gpu::gpus()[problem.device.index].multiprocessors};
 }
 
-Rows columns_of(Rows rows, int32_t first, int32_t most) {
+Rows columns_of(Rows rows, harken_dtype dtype, int32_t first, int32_t most) {
   rows.columns = clamped(rows.columns - first, 0, most);
   if (rows.columns > 0 && rows.data != nullptr)
-    rows.data = static_cast<uint16_t*>(rows.data) + first * rows.column_stride;
+    rows.data = static_cast<char*>(rows.data) + first * rows.column_stride * dtype_bytes(dtype);
   return rows;
 }
 
@@ -37,6 +37,9 @@ Problem as_scheduled(const Problem& problem) {
   queries.softcap = problem.softcap;
   queries.alibi_slopes = problem.alibi_slopes;
   queries.sinks = problem.sinks;
+  queries.fp8 = problem.fp8;
+  queries.k_descale = problem.k_descale;
+  queries.v_descale = problem.v_descale;
   queries.invariance = HARKEN_INVARIANCE_TOKEN;  // Chunks at fixed places, so that a list's padding changes no bit.
   return queries;
 }
@@ -48,7 +51,7 @@ size_t half_workspace_bytes(const Problem& problem) {
 Launch half_launch(const Problem& problem, const Resources& resources, int half) {
   const Tiling tiling = tiling_of(problem);
   Launch launch(as_scheduled(problem), {}, tiling, resources);
-  launch.problem.out = columns_of(problem.out, half * tiling.columns_v, tiling.columns_v);
+  launch.problem.out = columns_of(problem.out, problem.dtype, half * tiling.columns_v, tiling.columns_v);
   if (half == 0) return launch;
   launch.problem.lse.data = nullptr;
   if (launch.workspace != nullptr) launch.workspace += half_workspace_bytes(problem);
@@ -62,24 +65,32 @@ bool v_is_in_k(const Problem& problem) {
          (k.heads == 1 || v.head_stride == k.head_stride);
 }
 
+bool are_same(const Descale& a, const Descale& b) {
+  return a.data == b.data && a.number == b.number && a.sequence_stride == b.sequence_stride &&
+         a.head_stride == b.head_stride;
+}
+
 }  // namespace
 
 Params::Params(const Problem& given, const Resources& resources)
     : halves{half_launch(given, resources, 0), half_launch(given, resources, 1)},
       problem(given),
       page_size(larger(given.k.rows, 1)),
-      q(given.has_qv() ? given.qv : columns_of(given.q, 0, main_columns(given))),
-      q_tail(columns_of(given.q, given.has_qv() ? 0 : main_columns(given), kSlabColumns)),
-      keys{given.has_qv() ? given.v : columns_of(given.k, 0, main_columns(given)), given.has_qv()},
-      tail{columns_of(given.k, given.has_qv() ? 0 : main_columns(given), kSlabColumns)},
+      q(given.has_qv() ? given.qv : columns_of(given.q, given.dtype, 0, main_columns(given))),
+      q_tail(columns_of(given.q, given.dtype, given.has_qv() ? 0 : main_columns(given), kSlabColumns)),
+      keys{given.has_qv() ? given.v : columns_of(given.k, given.kv_dtype(), 0, main_columns(given)), given.has_qv()},
+      tail{columns_of(given.k, given.kv_dtype(), given.has_qv() ? 0 : main_columns(given), kSlabColumns)},
       values{given.v, true},
       values_are_keys(given.has_qv() || v_is_in_k(given)),
-      aligned(is_aligned(q) && is_aligned(given.k) && (is_aligned(given.v) || (values_are_keys && !given.has_qv()))) {}
+      aligned(is_aligned(q) && given.k.is_wide(given.kv_dtype()) &&
+              (given.v.is_wide(given.kv_dtype()) || (values_are_keys && !given.has_qv()))) {}
 
 Refusal refuses(const Problem& problem) {
   const std::string with = " with head sizes over 256, qv or key_indices";
   const Features& needs = problem.features;
-  if (is_fp8(problem.fp8)) return "it has no FP8" + with;
+  if (problem.q_is_fp8) return "it has no FP8 q" + with;
+  if (problem.has_qv() && !are_same(problem.k_descale, problem.v_descale))
+    return "it has no qv beside two different descales";
   if (needs.has(Feature::kBackward) || needs.has(Feature::kRemainder)) return "it has no gradients" + with;
   if (needs.has(Feature::kDropout) || needs.has(Feature::kDropoutMask)) return "it has no dropout" + with;
   if (problem.has_qv() && problem.q.columns > kSlabColumns) return "it has no qv beside a q of over 64 columns";

@@ -9,35 +9,42 @@ namespace harken::tensor_core::hopper::large_head {
 
 // By a warp: copies 32 rows, whose addresses its lanes hold, into slabs of 64 rows. A null row, and the columns that
 // `rows` lacks, become zeros. Eight lanes copy a slab's 128 bytes of a row.
-template <int kSlabs>
+//
+// FP8 rows fill half of their kWideSlabs: the first half of those that each consumer will widen them to.
+template <int kWideSlabs, bool kFp8 = false>
 HARKEN_DEVICE void copy_rows(const Rows& rows, bool aligned, uint64_t lanes_row, uint32_t to) {
-  constexpr int kSlabBytes = 64 * kSlabRowBytes;
-  const int lane = lane_index(), column = lane % 8 * 8, columns = rows.columns - column;
-  const auto place = [=](int row) { return to + row * kSlabRowBytes + (lane % 8 ^ row % 8) * kWideBytes; };
-  const auto source = [=](int row) {
-    return reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, lanes_row, row));
+  constexpr int kElementBytes = kFp8 ? 1 : 2, kSlabs = divide_up(kWideSlabs * kElementBytes, 2);
+  constexpr int kRun = kFp8 ? larger(kSlabs / 2, 1) : kSlabs;
+  const int lane = lane_index(), first_byte = lane % 8 * kWideBytes, bytes = rows.columns * kElementBytes - first_byte;
+  const auto place = [=](int row, int slab) {
+    return to + ((slab + slab / kRun * kRun) * 64 + row) * kSlabRowBytes + (lane % 8 ^ row % 8) * kWideBytes;
   };
+  const auto source = [=](int row) { return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, lanes_row, row)); };
   if (!aligned) {
 #pragma unroll 1
     for (int i = lane / 8; i < 32 * kSlabs; i += 4) {
-      const uint16_t* from = source(i % 32);
-      const int skipped = i / 32 * kSlabColumns;
-      copy_elements(place(i % 32) + i / 32 * kSlabBytes, from + (column + skipped) * rows.column_stride,
-                    rows.column_stride, from == nullptr ? 0 : columns - skipped);
+      const char* from = source(i % 32);
+      const int column = (first_byte + i / 32 * kSlabRowBytes) / kElementBytes;
+      if constexpr (kFp8) {
+        copy_bytes(place(i % 32, i / 32), from, rows, column);
+      } else {
+        copy_elements(place(i % 32, i / 32), reinterpret_cast<const uint16_t*>(from) + column * rows.column_stride,
+                      rows.column_stride, from == nullptr ? 0 : rows.columns - column);
+      }
     }
     return;
   }
 #pragma unroll 1
   for (int first = 0; first < 32; first += 16) {
-    const uint16_t* from[4];  // Found in one batch: a shuffle issued behind copies waits for them.
+    const char* from[4];  // Found in one batch: a shuffle issued behind copies waits for them.
 #pragma unroll
     for (int i = 0; i < 4; ++i) from[i] = source(first + 4 * i + lane / 8);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        copy_async_16(place(4 * i + lane / 8) + first * kSlabRowBytes + slab * kSlabBytes,
-                      from[i] + column + slab * kSlabColumns, from[i] != nullptr && slab * kSlabColumns < columns);
+        copy_async_16(place(4 * i + lane / 8, slab) + first * kSlabRowBytes,
+                      from[i] + first_byte + slab * kSlabRowBytes, from[i] != nullptr && slab * kSlabRowBytes < bytes);
       }
     }
   }
@@ -60,7 +67,7 @@ HARKEN_DEVICE void produce_queries(const Params& params, Shared<Config>& shared)
     if (uniform(item.tiles.empty())) return wait_for_copies();
     shared.q_ring.wait_empty(at);
 #pragma unroll 1
-    for (int first = keeps_queries(item) ? Config::kRows : 0; first < Config::kRows; first += 32) {
+    for (int first = keeps_queries<Config>(item) ? Config::kRows : 0; first < Config::kRows; first += 32) {
       copy_rows<Config::kSlabs>(params.q, params.aligned,
                                 query_address(params.q, params.halves[0].group, item, first + lane_index()),
                                 shared_address(shared.q) + first * kSlabRowBytes);
@@ -124,7 +131,8 @@ class KeyProducer {
         problem().paged() ? page_of(part.is_of_v ? key.pages[1] : key.pages[0], part.rows) : sequence.k_page;
     const uint32_t row = problem().paged() ? params_.page_size.remainder(key.key) : sequence.k_begin + key.key;
     if (key.key != kNoKey && page == kBadPage) shared_.saw_bad_page = true;
-    return key.key != kNoKey && page != kBadPage ? row_address(part.rows, page, row, item().pool_head) : 0;
+    return key.key != kNoKey && page != kBadPage ? row_address(part.rows, page, row, item().pool_head, Config::kFp8)
+                                                 : 0;
   }
 
   HARKEN_DEVICE void load_tile(const Key& key) {
@@ -136,12 +144,13 @@ class KeyProducer {
       shared_.tile_ring.wait_empty(at_);
       if (!is_v)
         reinterpret_cast<int32_t*>(shared_.listed_keys[tile_at_.stage()])[index_ * 32 + lane_index()] = key.key;
-      copy_rows<Config::kSlabs>(part.rows, params_.aligned, row, shared_address(shared_.tiles[at_.stage()]) + skipped);
+      copy_rows<Config::kSlabs, Config::kFp8>(part.rows, params_.aligned, row,
+                                              shared_address(shared_.tiles[at_.stage()]) + skipped);
       shared_.tile_ring.full[at_.stage()].arrive_after_copies();
       if (Config::kHasTail && !is_v) {
         const uint64_t tail = address(params_.tail, key);
         shared_.tail_ring.wait_empty(tail_at_);
-        copy_rows<1>(params_.tail.rows, params_.aligned, tail, shared_address(shared_.tail) + skipped);
+        copy_rows<1, Config::kFp8>(params_.tail.rows, params_.aligned, tail, shared_address(shared_.tail) + skipped);
         shared_.tail_ring.full[0].arrive_after_copies();
         tail_at_.advance();
       }
