@@ -15,8 +15,6 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
 
   static constexpr int kColumns = kGroups * kGroupColumns;
   static constexpr int kSlice = smaller<int>(256 / sizeof(typename Staged<Type>::Bits), kColumns);
-  static constexpr int kSlices = kColumns / kSlice;
-  static constexpr int kUnrolledSlices = Base::kGeneral ? 1 : kSlices;  // Its many would take long to compile.
   using Queries = Tile<gpu::Float32, Base::kRows, kSlice>;
   using KeysOrValues = Tile<Staged<Type>, kTileKeys, kSlice>;
   using Loads = Staging<Type, KeysOrValues>;
@@ -73,7 +71,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     this->locate(tiles.begin, shared_.offsets[tiles.begin % 2]);
     __syncthreads();
     Loads loads = load_keys(shared_.offsets[tiles.begin % 2], 0);
-    Sums sums[kSlices] = {};
+    Sums sums[kColumns / kSlice] = {};
 #pragma unroll 1
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       const bool is_last = tile + 1 == tiles.end;
@@ -110,7 +108,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
       if (has_qv()) join(first_part, scores);
       hand_to_teams(scores);
 
-#pragma unroll kUnrolledSlices
+#pragma unroll
       for (int column = 0; column < kColumns; column += kSlice) {
         if (column > 0 && column >= problem_.v.columns) break;
         __syncthreads();
@@ -122,7 +120,7 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
         }
         if (column == 0) weigh_row(tile, own);
         __syncthreads();
-        average(sums, column / kSlice);
+        average(sums[column / kSlice]);
       }
     }
     hand_to_teams(sums);
@@ -192,22 +190,18 @@ class ShortItem : public Attention<Type, kGroups, kShort> {
     if (team_lane() == 0) shared_.factors[row] = factor;
   }
 
-  __device__ __forceinline__ void average(Sums (&earlier)[kSlices], int slice) {
+  __device__ __forceinline__ void average(Sums& earlier) {
     with_live_rows([&](auto rows) {
       Sums sums = {};
       Spread::template add_values<decltype(rows)::value>(shared_.weights, shared_.slice, 0, sums);
 #pragma unroll
-      for (int each = 0; each < kSlices; ++each) {  // Registers take only constant indices.
-        if (each != slice) continue;
-#pragma unroll
-        for (int own = 0; own < decltype(rows)::value; ++own) {
-          this->accumulate(earlier[each][own], shared_.factors[Spread::row(own)], sums[own]);
-        }
+      for (int own = 0; own < decltype(rows)::value; ++own) {
+        this->accumulate(earlier[own], shared_.factors[Spread::row(own)], sums[own]);
       }
     });
   }
 
-  __device__ __forceinline__ void hand_to_teams(const Sums (&sums)[kSlices]) {
+  __device__ __forceinline__ void hand_to_teams(const Sums (&sums)[kColumns / kSlice]) {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kColumns / kLanes * kSpreadRows; ++i) {
