@@ -6,7 +6,7 @@ import copy
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 from vllm_backend import ON_GPU
 
@@ -47,7 +47,7 @@ def engine(model, **options):
 
 def layers(llm):
     modules = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    return [module for module in modules if isinstance(module, Attention)]
+    return [module for module in modules if isinstance(module, Attention | MLAAttention)]
 
 
 def prompts(*lengths):

@@ -20,6 +20,8 @@ SIZES = {
 }
 GQA = SIZES | {"num_key_value_heads": 2, "head_dim": 64}
 ALTERNATING = GQA | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+LATENT = SIZES | {"num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 2, "kv_lora_rank": 512}
+LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32, "initializer_range": 0.1}
 
 
 def save(folder, architecture, **config):

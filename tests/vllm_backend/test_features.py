@@ -13,7 +13,7 @@ SHARED_CACHE = ALTERNATING | {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "num_kv_shared_layers": 2,
-    "global_head_dim": 64,
+    "global_head_dim": 512,
     "hidden_size_per_layer_input": 0,
 }
 DECODERS = {
@@ -35,7 +35,7 @@ DECODERS = {
             "intermediate_size_mlp": 64,
         },
     ),
-    "shared cache": ("Gemma4ForCausalLM", SHARED_CACHE),
+    "shared cache and heads of 512": ("Gemma4ForCausalLM", SHARED_CACHE),
 }
 
 

@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 import _harken_vllm
 import harken
 from vllm_backend.engines import engine
-from vllm_backend.models import GQA, SIZES, llama, save
+from vllm_backend.models import GQA, LATENT, llama, save
 
 # Of vLLM, only what the entry point needs.
 OTHER_VERSION = """
@@ -62,12 +62,12 @@ def test_a_misspelt_setting_is_not_ignored(monkeypatch):
         _harken_vllm.register()
 
 
-LATENT = SIZES | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 2}
 REFUSED = {
     "kv_cache_dtype not supported": ("LlamaForCausalLM", GQA, {"kv_cache_dtype": "int8_per_token_head"}),
-    "head_size not supported": ("LlamaForCausalLM", GQA | {"head_dim": 512}, {}),
+    "head_size not supported": ("LlamaForCausalLM", GQA | {"head_dim": 640}, {}),
     "multimodal token full attention not supported": ("LlamaForCausalLM", GQA | {"is_mm_prefix_lm": True}, {}),
-    "MLA not supported": ("DeepseekV3ForCausalLM", LATENT, {}),
+    "dtype not supported": ("DeepseekV3ForCausalLM", LATENT, {"kv_cache_dtype": "fp8_e5m2"}),
+    "sparse not supported": ("DeepseekV32ForCausalLM", LATENT, {}),
 }
 
 

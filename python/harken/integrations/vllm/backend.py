@@ -9,7 +9,7 @@ from _harken_vllm import NAME
 from harken.integrations.vllm.layer import CACHE_TYPES, HarkenImpl
 from harken.integrations.vllm.metadata import HarkenMetadataBuilder
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 PAGE_MULTIPLE = 16  # Any size is right, but vLLM derives a hybrid model's from this, and TMA needs a round one.
 
 

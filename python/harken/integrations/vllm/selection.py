@@ -25,6 +25,13 @@ def _name_it_in_the_config(harken: AttentionBackendEnum) -> None:
     EngineArgs.create_engine_config = create_engine_config
 
 
+def _mla() -> Any:
+    """Only once a model asks, as it imports vLLM's layers."""
+    from harken.integrations.vllm import mla
+
+    return mla
+
+
 def _choose_it_on_the_platform(harken: AttentionBackendEnum) -> None:
     """A draft model does not inherit the config's back end, and the CPU platform neither obeys nor validates it."""
     choose = current_platform.get_attn_backend_cls
@@ -34,11 +41,13 @@ def _choose_it_on_the_platform(harken: AttentionBackendEnum) -> None:
             return choose(selected_backend, attn_selector_config, num_heads)
         needs = attn_selector_config._asdict()
         capability = current_platform.get_device_capability()
-        if reasons := harken.get_class().validate_configuration(device_capability=capability, **needs):
+        backend = _mla().HarkenMLABackend if attn_selector_config.use_mla else harken.get_class()
+        if reasons := backend.validate_configuration(device_capability=capability, **needs):
             raise Unsupported(f"harken cannot serve this model: {'; '.join(reasons)}. Start it without HARKEN_VLLM=1")
-        return harken.get_path()
+        return f"{backend.__module__}.{backend.__name__}"
 
     type(current_platform).get_attn_backend_cls = staticmethod(get_attn_backend_cls)
+    type(current_platform).get_mla_prefill_backend_cls = staticmethod(lambda _needs: _mla().HarkenMLAPrefill)
 
 
 def make_default() -> None:
