@@ -6,7 +6,7 @@
 // A row thus sees the operations of the other kernels in their order, and gets their bits. Only the 16 terms of one
 // step of Q K change places, and a Hopper chip adds those all at once.
 //
-// It releases a stage of q_rings or kv_rings as soon as that is in registers.
+// It releases a stage of q_rings or kv_rings as soon as that is in registers, after a fence, since TMA overwrites it.
 #pragma once
 
 #include "gpu/tensor_core/fp8/score_units.cuh"
@@ -69,6 +69,7 @@ class NarrowConsumer {
       };
       queries_[step] = {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
     }
+    fence_async_proxy();
     units_ = ScoreUnits::convert_queries(params_.problem, queries_);
     units_.add_descales(subtile());
 #pragma unroll
@@ -134,7 +135,6 @@ class NarrowConsumer {
         multiply_add<Element>(scores + 8 * i, queries_[step + 1], widen_words<kType>(z, w));
       }
     }
-    shared_.kv_rings[0].release(kv_at_);
 
     const uint32_t rows =
         shared_address(shared_.v[kv_at_.stage()]) + lane * kSlabRowBytes + (warp_ ^ lane % 8) * kWideBytes;
@@ -149,6 +149,8 @@ class NarrowConsumer {
         values[group + 1][i] = widen_by_column<kType>(z, w);
       }
     }
+    fence_async_proxy();
+    shared_.kv_rings[0].release(kv_at_);
     release(shared_.kv_rings[1], kv_at_);
   }
 

@@ -32,6 +32,7 @@ HARKEN_DEVICE bool complete_item(const Params& params, Item& item) {
     return true;
   }
 
+  if (problem.sequences == 0) return false;
   const int32_t number = uniform(item.sequence.index), row = number % problem.q.rows;
   int32_t index = number / problem.q.rows;
   if (problem.packed()) {
@@ -39,7 +40,6 @@ HARKEN_DEVICE bool complete_item(const Params& params, Item& item) {
     if (uniform(problem.cu_seqlens_q.at(index + 1U) <= row || problem.cu_seqlens_q.at(index) > row))
       index = search_all_sequences(problem, row);
   }
-  if (index >= problem.sequences) return false;
   const Sequence own = resolve_sequence(problem, index);
   if (!uniform(has_row(own, row))) return false;
   if (lane_index() == 0) {
