@@ -191,8 +191,9 @@ def test_dropout_drops_what_it_would_on_the_wide_values(trainer, kind):
     # With powers of two, the wide values are exact in 16 bits.
     descales = {"q_descale": 2.0**-1, "k_descale": 2.0**-5, "v_descale": 2.0**3}
     call |= {name: descales[name] for name in batch.options}
-    wide = {x: (call[x].float() * call.get(f"{x}_descale", 1)).to(trainer.dtype) for x in "qkv"} | {"out": None}
+    dtype = torch.float16 if trainer.on_gpu else trainer.dtype  # The one that the FP8 call rounds its weights to.
+    wide = {x: (call[x].float() * call.get(f"{x}_descale", 1)).to(dtype) for x in "qkv"} | {"out": None}
     for arguments in (call, call | wide | dict.fromkeys(batch.options)):
         torch.manual_seed(0)
         results.append(harken.flash_attn_func(**to_device(trainer, arguments)))
-    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3, check_dtype=False)

@@ -66,10 +66,10 @@ class Fp8Consumer {
       if (scales_scores) modify_scores(scores, tile);
       if (!uniform(span().unmasked.contains(tile))) apply_mask(subtile(), scores, tile);
       softmax.begin_tile(scores, out);
-      if constexpr (Config::kShape.turns == 1) wait_turn();
+      wait_turn();
       softmax.exponentiate<0, kTurnScores>(scores);
       wait_for_values();
-      if constexpr (Config::kShape.turns == 1) pass_turn();
+      pass_turn();
       softmax.exponentiate<kTurnScores, Config::kKeys / 2>(scores);
       if constexpr (Config::kHasAllScoreOps) apply_dropout(subtile(), scores, tile);
       add_values(scores, softmax, out);
@@ -88,14 +88,12 @@ class Fp8Consumer {
   HARKEN_DEVICE void find_scores(Scores<Config>& scores) {
     shared_.kv_rings[0].wait_full(keys_at_);
     if (params_.may_gather) fence_async_proxy();
-    if constexpr (Config::kShape.turns == 2) wait_turn();
     start_rows_by_rows<E4m3, Config::kHeadDim>(scores, shared_address(shared_.q[q_at_.stage()][index_]),
                                                Config::kQuerySlabBytes, shared_address(shared_.k[keys_at_.stage()]),
                                                Config::kKeySlabBytes);
     if (index_ == 0) transpose_values();
     wgmma_wait<0>();
     pin(scores);
-    if constexpr (Config::kShape.turns == 2) pass_turn();
     release(shared_.kv_rings[0], keys_at_);
   }
 
@@ -124,7 +122,7 @@ class Fp8Consumer {
   // P V, a part of 64 columns at a time. While one is added to the output the next runs, if there are registers for it.
   HARKEN_DEVICE void add_values(const Scores<Config>& weights, const TileSoftmax& softmax, Out& out) {
     constexpr int kPartColumns = 64, kParts = Config::kHeadDimV / kPartColumns;
-    constexpr int kRunning = smaller(kParts, Config::kShape.running);
+    constexpr int kRunning = kParts > 2 ? 2 : 1;
     Weights packed;
 #pragma unroll
     for (int i = 0; i < Config::kKeys / 8; ++i) {
@@ -171,14 +169,11 @@ class Fp8Consumer {
   // The warps that share a scheduler take turns. ptxas would move arithmetic across a named barrier, but not across the
   // loop of an mbarrier.
   HARKEN_DEVICE void wait_turn() {
-    if constexpr (Config::kShape.turns == 0) return;
     shared_.turns[warp_].wait(turn_at_.parity());
     turn_at_.advance();
   }
 
-  HARKEN_DEVICE void pass_turn() const {
-    if constexpr (Config::kShape.turns != 0) shared_.turns[(warp_ + 4) % Config::kConsumerWarps].arrive();
-  }
+  HARKEN_DEVICE void pass_turn() const { shared_.turns[(warp_ + 4) % Config::kConsumerWarps].arrive(); }
 
   HARKEN_DEVICE uint32_t values() const { return shared_address(shared_.v[values_at_.stage()]); }
   HARKEN_DEVICE const typename Config::Item& item() const { return shared_.items[item_at_.stage()]; }
