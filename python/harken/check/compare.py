@@ -59,8 +59,9 @@ def compare(problem: Problem, providers: Sequence[str], seed: int) -> Iterator[O
 
 def _may_refuse(provider: str, problem: Problem) -> bool:
     is_large = max(problem.q.shape[-1], problem.v.shape[-1]) > 256
-    beyond_tensor_cores = problem.dtype == "float32" or is_large or bool(problem.beside_q)
-    return provider in BORROWED or (provider in TENSOR_CORES and beyond_tensor_cores)
+    if provider == "ampere" and (is_large or problem.beside_q):
+        return True
+    return provider in BORROWED or (provider in TENSOR_CORES and problem.dtype == "float32")
 
 
 def _by_reference(problem: Problem, formula: Expected) -> Expected:
