@@ -75,6 +75,6 @@ def test_the_checkout_without_nvcc(tmp_path, environment):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
-def test_the_git_url_as_a_smoke_build(tmp_path, environment):
-    environment |= {"HARKEN_SMOKE": "1", "HARKEN_PROVIDERS": "hopper"}
-    assert install_and_run(f"git+{CHECKOUT.as_uri()}", tmp_path, environment) == ["hopper", "reference"]
+def test_the_git_url_with_one_gpu_provider(tmp_path, environment):
+    environment |= {"HARKEN_PROVIDERS": "portable"}
+    assert install_and_run(f"git+{CHECKOUT.as_uri()}", tmp_path, environment) == ["portable", "reference"]

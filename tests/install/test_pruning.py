@@ -38,3 +38,15 @@ def test_architectures_choose_providers(tmp_path):
         assert configure(tmp_path, providers="", archs=archs).returncode == 0
         assert compiled_providers(tmp_path) == {*names, "cpu", "reference"}
     assert "names hopper, but it runs on none" in configure(tmp_path, providers="hopper").stderr
+
+
+@needs_nvcc
+def test_a_smoke_build_compiles(tmp_path):
+    """Its host code and one instance stand for the rest, which take minutes."""
+    assert configure(tmp_path, providers="hopper", smoke="ON").returncode == 0
+    commands = json.loads((tmp_path / "compile_commands.json").read_text())
+    picked = [x for x in commands if re.search(r"hopper/(provider.cpp|forward_decode_BFLOAT16.cu)$", x["file"])]
+    assert len(picked) == 2
+    for command in picked:
+        assert "-DHARKEN_SMOKE" in command["command"]
+        subprocess.run(command["command"], shell=True, cwd=command["directory"], check=True)
