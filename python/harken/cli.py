@@ -14,6 +14,7 @@ from harken.terminal import open_console, plain_table
 app = typer.Typer(help="Exact attention for transformers.", add_completion=False, no_args_is_help=True)
 
 PAGE_SIZE = 16
+HEADS_FIRST = {"bshd": False, "bhsd": True}
 CPU_SHAPE = "1,4,256,256,64"  # The suites take minutes.
 
 
@@ -28,6 +29,19 @@ def _window(text: str | None) -> tuple[int, int]:
     except ValueError:
         raise harken.InvalidArgument(f"--window is {text!r}; expected two integers LEFT,RIGHT") from None
     return left, right
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        open_console().print(f"harken {harken.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -49,7 +63,10 @@ def info() -> None:
 @app.command()
 def check(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="A safetensors file of q, k and v, in place of the matrix.")
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]", help="A .safetensors, .pt or .npz file of q, k and v, in place of the matrix."
+        ),
     ] = None,
     *,
     provider: Annotated[
@@ -57,6 +74,9 @@ def check(
     ] = None,
     case: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this case. Repeatable.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the matrix's values and the order of pages.")] = 0,
+    layout: Annotated[
+        str | None, typer.Option(metavar="bshd|bhsd", help="For FILE: the order of tokens and heads.")
+    ] = None,
     causal: Annotated[bool, typer.Option("--causal", help="For FILE: a causal mask.")] = False,
     window: Annotated[str | None, typer.Option(metavar="LEFT,RIGHT", help="For FILE: window_size.")] = None,
     scale: Annotated[float | None, typer.Option(help="For FILE: softmax_scale.")] = None,
@@ -68,7 +88,9 @@ def check(
     """Check the providers against float64, on a seeded matrix of calls or on your own tensors."""
     from harken.check import command, matrix, tensor_file
 
-    values = {"--window": window, "--scale": scale, "--softcap": softcap, "--page-size": page_size}
+    if layout is not None and layout.lower() not in HEADS_FIRST:
+        raise harken.InvalidArgument(f"--layout is {layout!r}; expected bshd or bhsd")
+    values = {"--layout": layout, "--window": window, "--scale": scale, "--softcap": softcap, "--page-size": page_size}
     given = ["--causal"] * causal + [f"{flag}={value}" for flag, value in values.items() if value is not None]
     if file is None:
         if given:
@@ -76,7 +98,9 @@ def check(
         problems = matrix.problems(seed)
     else:
         options = {"causal": causal, "window_size": _window(window), "softmax_scale": scale, "softcap": softcap or 0.0}
-        problems, notes = tensor_file.load(file, options, page_size or PAGE_SIZE)
+        problems, notes = tensor_file.load(
+            file, options, page_size or PAGE_SIZE, HEADS_FIRST[layout.lower()] if layout else None
+        )
         open_console().print(notes)
         given.insert(0, str(file.absolute()))
     if not command.run(problems, case or [], _names(provider), seed, given):

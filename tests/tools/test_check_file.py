@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+import torch
+from ml_dtypes import bfloat16, float8_e4m3fn
 from safetensors.numpy import save_file
 
 import harken
@@ -36,7 +37,7 @@ def offsets(**lists):
 )
 def test_files_that_pass(harken_command, tensors, reading):
     save_file(tensors, FILE)
-    run = harken_command("check", FILE, "--causal")
+    run = harken_command("check", FILE, "--causal", "--layout=bshd")
     assert run.status == 0
     assert reading in run.out
     assert " packed " in run.out
@@ -67,15 +68,17 @@ def test_every_layer_runs_with_the_options_and_a_miss_names_its_layer(harken_com
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        ({"query": np.zeros(3)}, "no tensors named q, k and v"),
+        ({"hidden": np.zeros(3)}, "no tensors named q, k and v"),
         ({"a.q": qkv()["q"], "a.k": qkv()["k"]}, "a: there is no tensor named v"),
+        (qkv() | {"Query": qkv()["q"]}, "could both be q"),
+        (qkv() | {"q": np.zeros((20, 4, 64), float8_e4m3fn)}, "q has a type that cannot be checked"),
         (qkv((), ()), "q has shape [4, 64]"),
         (qkv((1, 20), (20,)), "k has shape [20, 2, 64]"),
         (qkv((2, 5), (3, 5)), "k has batch size 3"),
         (qkv() | {"v": qkv(k_rows=(19,))["v"]}, "v has shape [19, 2, 64]"),
         (qkv() | {"q": np.zeros((20, 3, 64), bfloat16)}, "q has 3 heads"),
         (qkv() | {"k": qkv(dtype=np.float16)["k"]}, "k has dtype float16"),
-        (qkv(dtype=np.float64), "has dtype F64"),
+        (qkv(dtype=np.float64), "has dtype float64"),
         (qkv() | {"v": np.full((20, 2, 64), np.inf, bfloat16)}, "v has NaN or infinity"),
         (qkv((0,)), "q is empty"),
         (qkv((0, 5), (0, 5)), "q is empty"),
@@ -83,23 +86,83 @@ def test_every_layer_runs_with_the_options_and_a_miss_names_its_layer(harken_com
         (qkv() | offsets(cu_seqlens=[0, 9, 5, 20]), "never decrease"),
         (qkv() | offsets(cu_seqlens=[5, 15]), "must start at 0"),
         (qkv() | offsets(cu_seqlens=20), "cu_seqlens has shape []"),
-        (qkv() | offsets(cu_seqlens=[0.0, 20.0]), "cu_seqlens has dtype F64"),
+        (qkv() | offsets(cu_seqlens=[0.0, 20.0]), "cu_seqlens has dtype float64"),
         (qkv(k_rows=(30,)) | offsets(cu_seqlens_q=[0, 5, 20]), "cu_seqlens_k"),
         (qkv((1, 20), (1, 20)) | offsets(cu_seqlens=[0, 20]), "with cu_seqlens"),
     ],
 )
 def test_wrong_tensors_get_one_line(harken_command, tensors, cause):
     save_file(tensors, FILE)
-    run = harken_command("check", FILE)
+    run = harken_command("check", FILE, "--layout=bshd")
     assert run.is_refusal(cause), run.err
     assert FILE in run.err
 
 
-@pytest.mark.parametrize("length", [0, 5, 40, -1])
-def test_a_file_that_is_cut_off(harken_command, length):
-    save_file(qkv(), FILE)
-    Path(FILE).write_bytes(Path(FILE).read_bytes()[:length])
-    assert harken_command("check", FILE).is_refusal("cut off")
+def heads_first(tensors):
+    return {name: tensor.swapaxes(-2, -3).copy() for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("rows", [(2, 20), (20,)], ids=["dense", "packed"])
+def test_a_layout_that_could_be_either_must_be_named(harken_command, rows):
+    save_file(qkv(rows, rows), FILE)
+    assert harken_command("check", FILE).is_refusal("may have 4 heads or 20; say which with --layout")
+    want = harken_command("check", FILE, "--layout=bshd")
+    save_file(heads_first(qkv(rows, rows)), FILE)
+    assert harken_command("check", FILE).is_refusal("may have 20 heads or 4")
+    assert harken_command("check", FILE, "--layout=BHSD") == want
+    assert harken_command("check", FILE, "--layout=bsdh").is_refusal("expected bshd or bhsd")
+
+
+@pytest.mark.parametrize("arrange", [dict, heads_first])
+def test_a_long_axis_is_the_tokens(harken_command, arrange):
+    save_file(arrange(qkv((1, 257), (1, 3))), FILE)
+    assert "total_q = 257, total_k = 3, Hq = 4, Hkv = 2" in harken_command("check", FILE, "--provider=reference").out
+
+
+def as_pytorch(array):
+    """As a model holds it: part of a graph, and not contiguous."""
+    tensor = torch.from_numpy(array.astype(np.float32)).to(getattr(torch, array.dtype.name))
+    return tensor.mT.contiguous().mT.requires_grad_()
+
+
+SAVERS = {
+    "a.safetensors": save_file,
+    "a.npz": lambda tensors, name: np.savez(name, **tensors),
+    "a.pt": lambda tensors, name: torch.save({key: as_pytorch(x) for key, x in tensors.items()}, name),
+}
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+@pytest.mark.parametrize("name", SAVERS)
+def test_every_format_and_name_gives_the_same_report(harken_command, name, dtype):
+    tensors = qkv(k_rows=(31,), dtype=dtype)
+    save_file(tensors, FILE)
+    want = harken_command("check", FILE)
+    SAVERS[name](dict(zip(("Query", "key_states", "V"), tensors.values(), strict=True)), name)
+    assert harken_command("check", name) == want
+    assert want.status == 0
+
+
+def test_a_pytorch_file_may_nest_its_layers(harken_command):
+    layer = {name: as_pytorch(x) for name, x in qkv(k_rows=(31,)).items()}
+    torch.save({"step": 7, "layers": [layer, layer]}, "a.pt")
+    assert harken_command("check", "a.pt", "--case=layers.1").status == 0
+
+
+def test_no_file_s_objects_are_built(harken_command):
+    torch.save({"q": Path("q")}, "a.pt")
+    assert harken_command("check", "a.pt").is_refusal("save a dict of tensors")
+    np.savez("a.npz", q=np.array([Path("q")]))
+    assert harken_command("check", "a.npz").is_refusal("allow_pickle")
+
+
+@pytest.mark.parametrize("length", [0, 5, 40, -30])
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_file_that_is_cut_off(harken_command, name, length):
+    SAVERS[name](qkv(), name)
+    Path(name).write_bytes(Path(name).read_bytes()[:length])
+    run = harken_command("check", name)
+    assert run.is_refusal("cut off"), run.err
 
 
 def test_a_missing_file_and_a_folder(harken_command):

@@ -54,3 +54,7 @@ def test_bench_says_that_it_needs_pytorch():
 def test_bench_vllm_says_that_it_needs_vllm():
     run = without_pytorch("sys.modules['vllm'] = None; " + COMMAND, "bench-vllm")
     assert (run.returncode, run.stderr.split(";")[0]) == (2, "harken: harken bench-vllm needs vLLM")
+
+
+def test_the_version(harken_command):
+    assert harken_command("--version") == (0, f"harken {harken.__version__}\n", "")

@@ -1,42 +1,50 @@
-"""Problems from a user's safetensors file: `q`, `k` and `v`, or several sets named like `layer3.q`."""
+"""Problems from a user's file: `q`, `k` and `v`, or several sets named like `layer3.q`."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Importing it gives NumPy, and so safetensors, bfloat16.
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 import harken
 from harken import InvalidArgument
+from harken.check import file_formats
 from harken.check.problem import DENSE, PACKED, Array, Layout, Problem
 
-FLOATS, INTEGERS = ("BF16", "F16", "F32"), ("I32", "I64")
-TYPES = {"q": FLOATS, "k": FLOATS, "v": FLOATS} | dict.fromkeys(
-    ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), INTEGERS
-)
+FLOATS, INTEGERS = ("bfloat16", "float16", "float32"), ("int32", "int64")
+OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
+TYPES = dict.fromkeys("qkv", FLOATS) | dict.fromkeys(OFFSETS, INTEGERS)
+# The names that go for each of those, in lower case.
+ROLES = {
+    name: word[0]
+    for word, plural in (("query", "queries"), ("key", "keys"), ("value", "values"))
+    for name in (word[0], f"x{word[0]}", word, plural, f"{word}_states", f"{word}_layer")
+} | {name: role for role in OFFSETS for name in (role, role.replace("seqlens", "seq_lens"))}
+MOST_LIKELY_HEADS = 256  # A longer axis is taken for tokens.
 
 
-def load(path: Path, options: Mapping[str, Any], page_size: int) -> tuple[list[Problem], str]:
-    """The file's problems, and a description that lets the user see a misreading, such as heads taken for tokens."""
-    if not path.is_file():
-        raise InvalidArgument(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+def _split(name: str) -> tuple[str, str | None]:
+    """The set that a tensor belongs to, and its role there."""
+    prefix, _, last = name.replace("/", ".").rpartition(".")
+    return prefix, ROLES.get(last.lower())
+
+
+def load(
+    path: Path, options: Mapping[str, Any], page_size: int, heads_first: bool | None = None
+) -> tuple[list[Problem], str]:
+    """The file's problems, and a description that lets the user see how they were read."""
+    found, unread = file_formats.read(path, lambda name: _split(name)[1] is not None)
     sets: dict[str, dict[str, Array]] = {}
-    unread = []
-    try:
-        with safe_open(path, framework="numpy") as file:
-            for name in file.keys():  # noqa: SIM118  It is not a dictionary.
-                prefix, _, role = name.rpartition(".")
-                if role not in TYPES:
-                    unread.append(name)
-                elif (dtype := file.get_slice(name).get_dtype()) not in TYPES[role]:
-                    raise InvalidArgument(f"{path}: {name} has dtype {dtype}; expected {' or '.join(TYPES[role])}")
-                else:
-                    sets.setdefault(prefix, {})[role] = file.get_tensor(name)
-    except SafetensorError as error:
-        raise InvalidArgument(f"{path} is cut off or is not a safetensors file: {error}") from error
+    names: dict[tuple[str, str], str] = {}
+    for name, tensor in found.items():
+        prefix, role = _split(name)
+        assert role is not None
+        if tensor.dtype.name not in TYPES[role]:
+            raise InvalidArgument(f"{path}: {name} has dtype {tensor.dtype}; expected {' or '.join(TYPES[role])}")
+        if (other := names.setdefault((prefix, role), name)) != name:
+            raise InvalidArgument(f"{path}: {other} and {name} could both be {role}; expected only one of them")
+        sets.setdefault(prefix, {})[role] = tensor
 
     shared = {role: tensor for role, tensor in sets.get("", {}).items() if TYPES[role] is INTEGERS}
     prefixes = [prefix for prefix, tensors in sets.items() if tensors.keys() & set("qkv")]
@@ -45,7 +53,8 @@ def load(path: Path, options: Mapping[str, Any], page_size: int) -> tuple[list[P
     problems = []
     for prefix in sorted(prefixes, key=_natural_order):
         try:
-            problems.append(_problem(prefix or "qkv", shared | sets[prefix], options, Layout("paged", page_size)))
+            tensors = _tokens_first(shared | sets[prefix], heads_first)
+            problems.append(_problem(prefix or "qkv", tensors, options, Layout("paged", page_size)))
         except harken.Error as error:
             raise InvalidArgument(": ".join(filter(None, (str(path), prefix, str(error))))) from error
     readings = dict.fromkeys(map(_reading, problems))
@@ -64,10 +73,10 @@ def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(10), name)
 
 
-def _problem(name: str, tensors: Mapping[str, Array], options: Mapping[str, Any], paged: Layout) -> Problem:
+def _tokens_first(tensors: dict[str, Array], heads_first: bool | None) -> dict[str, Array]:
     if missing := [role for role in "qkv" if role not in tensors]:
         raise InvalidArgument(f"there is no tensor named {' or '.join(missing)}")
-    q, k, v = (tensors[role] for role in "qkv")
+    q, k = tensors["q"], tensors["k"]
     if q.ndim not in (3, 4):
         raise InvalidArgument(f"q has shape {list(q.shape)}; expected [B, Sq, Hq, D] or [total_q, Hq, D]")
     for role in "kv":
@@ -75,7 +84,26 @@ def _problem(name: str, tensors: Mapping[str, Array], options: Mapping[str, Any]
             raise InvalidArgument(
                 f"{role} has shape {list(tensors[role].shape)}; expected {q.ndim} dimensions, as q has"
             )
+    if heads_first is None:
+        heads_first = not tensors.keys() & OFFSETS and _has_heads_first(q, k)
+    return tensors | {role: tensors[role].swapaxes(-2, -3) for role in "qkv"} if heads_first else tensors
 
+
+def _has_heads_first(q: Array, k: Array) -> bool:
+    """Most tensors make a valid call either way, so a guess could check the wrong one and pass."""
+    heads, kv_heads = q.shape[-3], k.shape[-3]
+    if not 0 < kv_heads <= heads <= MOST_LIKELY_HEADS or heads % kv_heads != 0:
+        return False
+    if q.shape[-2] > MOST_LIKELY_HEADS:
+        return True
+    raise InvalidArgument(
+        f"q has shape {list(q.shape)}, which may have {q.shape[-2]} heads or {heads}; "
+        "say which with --layout bshd (tokens before heads) or --layout bhsd (heads before tokens)"
+    )
+
+
+def _problem(name: str, tensors: Mapping[str, Array], options: Mapping[str, Any], paged: Layout) -> Problem:
+    q, k, v = (tensors[role] for role in "qkv")
     if q.ndim == 4:
         if any(TYPES[role] is INTEGERS for role in tensors):
             raise InvalidArgument(f"q has shape {list(q.shape)}; with cu_seqlens, expected [total_q, Hq, D]")

@@ -26,13 +26,14 @@ Rows columns_of(Rows rows, harken_dtype dtype, int32_t first, int32_t most) {
 Problem as_scheduled(const Problem& problem) {
   if (!problem.indexed()) return problem;
   const int32_t unit_heads = smaller(problem.key_indices.heads_of_a_list, problem.group_size());
-  Problem queries = {.device = problem.device,
-                     .dtype = problem.dtype,
-                     .sequences = problem.q.pages * problem.q.rows,
-                     .q = {.rows = 1, .heads = problem.q.heads},
-                     .k = {.rows = problem.key_indices.places(), .heads = problem.q.heads / unit_heads},
-                     .out = problem.out,
-                     .lse = problem.lse};
+  Problem queries;
+  queries.device = problem.device;
+  queries.dtype = problem.dtype;
+  queries.sequences = problem.q.pages * problem.q.rows;
+  queries.q = {.rows = 1, .heads = problem.q.heads};
+  queries.k = {.rows = problem.key_indices.places(), .heads = problem.q.heads / unit_heads};
+  queries.out = problem.out;
+  queries.lse = problem.lse;
   queries.scale = problem.scale;
   queries.softcap = problem.softcap;
   queries.alibi_slopes = problem.alibi_slopes;

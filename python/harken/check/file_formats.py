@@ -1,0 +1,94 @@
+"""The tensors in a safetensors, NumPy or PyTorch file. Reading one runs none of its code."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from harken import InvalidArgument, Unsupported
+from harken.check.problem import Array
+
+Readers = Iterator[tuple[str, Callable[[], Array]]]  # A tensor is read only if it is wanted.
+
+
+def read(path: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, Array], list[str]]:
+    """The wanted tensors by name, and the names of the others."""
+    if not path.is_file():
+        raise InvalidArgument(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    kind, readers = FORMATS.get(path.suffix.lower(), FORMATS[".safetensors"])
+    tensors, others = {}, []
+    try:
+        for name, reader in readers(path):
+            if not is_wanted(name):
+                others.append(name)
+                continue
+            try:
+                tensors[name] = reader()
+            except (TypeError, AttributeError) as error:
+                raise InvalidArgument(f"{path}: {name} has a type that cannot be checked: {error}") from error
+    except (InvalidArgument, Unsupported):
+        raise
+    except (SafetensorError, zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InvalidArgument(f"{path} is cut off or is not a {kind} file: {cause}") from error
+    return tensors, others
+
+
+def _as_bfloat16(bits: Array) -> Array:
+    return np.asarray(bits.view(ml_dtypes.bfloat16))
+
+
+def _safetensors(path: Path) -> Readers:
+    with safe_open(path, framework="numpy") as file:
+        for name in file.keys():  # noqa: SIM118  It is not a dictionary.
+            yield name, partial(file.get_tensor, name)
+
+
+def _npz(path: Path) -> Readers:
+    def tensor(name: str) -> Array:
+        array: Array = file[name]
+        if array.dtype == "V2":  # NumPy saves bfloat16 as bare bytes.
+            return _as_bfloat16(array)
+        return array.astype(array.dtype.newbyteorder("="))
+
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+        for name in file.files:
+            yield name, partial(tensor, name)
+
+
+def _pytorch(path: Path) -> Readers:
+    if find_spec("torch") is None:
+        raise Unsupported(f"reading {path} needs PyTorch; pip install 'harken[torch]' adds it")
+    import torch
+
+    def array(tensor: torch.Tensor) -> Array:
+        if tensor.dtype is torch.bfloat16:
+            return _as_bfloat16(tensor.detach().resolve_neg().view(torch.int16).numpy())
+        return tensor.numpy(force=True)
+
+    def walk(value: Any, names: tuple[str, ...]) -> Readers:
+        if isinstance(value, torch.Tensor):
+            yield ".".join(names), partial(array, value)
+        elif isinstance(value, Mapping | list | tuple):
+            for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from walk(inner, (*names, str(name)))
+
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InvalidArgument(f"{path} is cut off or holds more than tensors; save a dict of tensors") from error
+    return walk(saved, ())
+
+
+FORMATS: dict[str, tuple[str, Callable[[Path], Readers]]] = {
+    ".safetensors": ("safetensors", _safetensors),
+    ".npz": ("NumPy .npz", _npz),
+    **dict.fromkeys([".pt", ".pth", ".bin"], ("PyTorch", _pytorch)),
+}
