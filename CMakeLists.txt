@@ -46,6 +46,7 @@ add_library(harken_core STATIC
   src/core/plan.cpp
   src/core/registry.cpp
   src/core/validate.cpp
+  src/core/validate_masks.cpp
   src/core/validate_rows.cpp
   src/core/validate_training.cpp
   src/core/validate_types.cpp)

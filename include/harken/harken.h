@@ -31,7 +31,8 @@ typedef enum harken_dtype {
   HARKEN_INT64 = 5,
   HARKEN_UINT8 = 6,
   HARKEN_FLOAT8_E4M3 = 7, /* float8_e4m3fn: no infinities, and 448 at most. */
-  HARKEN_FLOAT8_E5M2 = 8
+  HARKEN_FLOAT8_E5M2 = 8,
+  HARKEN_BOOL = 9 /* One byte. Anything but 0 is true. */
 } harken_dtype;
 
 /* DLPack's device codes. A build has providers for the CPU and one other, and refuses the rest by name. */
@@ -76,6 +77,9 @@ typedef struct harken_options {
   harken_tensor learnable_sink; /* Optional, [Hq], of any float type. */
   float dropout_p;              /* At least 0 and less than 1. */
   harken_tensor dropout_seed;   /* With dropout_p: int64, [2], on q's device. The same values give the same mask. */
+  /* Queries and keys, where 0 means 1. An entry of key_indices names a block of that many keys, and unless the call is
+   * packed, a list serves that many queries. */
+  int64_t index_block_size[2];
 } harken_options;
 
 /* The tensors of a forward pass. cu_seqlens_q makes the call packed, and block_table makes its keys paged. */
@@ -115,6 +119,12 @@ typedef struct harken_forward_args {
    * n]; packed [total_q, H, n]; H is 1, Hkv or Hq. An entry outside the sequence is skipped, and a repeated one counts
    * again. */
   harken_tensor key_indices;
+  /* Optional, int32 or int64: a query sees the keys from its first number up to its second, which are clipped to the
+   * sequence. Dense [B or 1, Sq, 2]; packed [total_q, 2]. */
+  harken_tensor key_ranges;
+  /* Optional: boolean, where true is visible, or of any float type, and added to the scores after the softcap. Dense:
+   * it broadcasts to [B, Hq, Sq, Sk]. Packed: [Hq or 1, total_q, W], for each sequence's last W keys. */
+  harken_tensor attn_mask;
 } harken_forward_args;
 
 /* The tensors of the backward pass of a dense or packed call. Its options are those of the forward pass. */
@@ -140,8 +150,11 @@ typedef struct harken_backward_args {
   /* Optional: what the forward pass or the merge wrote beside this out. Without it, dq and dk lose accuracy where V has
    * a mean. Zeros are the same as none. */
   harken_tensor out_remainder;
-  harken_tensor seqused_q; /* These two are those of the forward pass. */
+  harken_tensor seqused_q; /* These four are those of the forward pass. */
   harken_tensor key_indices;
+  harken_tensor key_ranges;
+  harken_tensor attn_mask;
+  harken_tensor dattn_mask; /* Optional, with a float attn_mask: float32, of its shape. Overwritten whole. */
 } harken_backward_args;
 
 /* The tensors of a call on a KV cache. block_table makes the cache paged. k and v are stored in it before the queries
@@ -168,8 +181,10 @@ typedef struct harken_kvcache_args {
   harken_tensor q_descale; /* As in harken_forward_args. New keys and values that are not FP8 are divided by theirs. */
   harken_tensor k_descale;
   harken_tensor v_descale;
-  harken_tensor qv; /* These two are as in a dense call of harken_forward_args. RoPE leaves qv as it is. */
+  harken_tensor qv; /* These three are as in a dense call of harken_forward_args. RoPE leaves qv as it is. */
   harken_tensor key_indices;
+  harken_tensor key_ranges;
+  harken_tensor attn_mask; /* Optional, [B or 1, Hq or 1, Sq, W], for each request's last W keys. */
 } harken_kvcache_args;
 
 /* Rows of keys and values, and the slots of a paged cache that they go to. */
@@ -242,7 +257,7 @@ HARKEN_API harken_status harken_kvcache_workspace(const harken_kvcache_args* arg
 HARKEN_API harken_status harken_kvcache_provider(const harken_kvcache_args* args, const harken_options* options,
                                                  const harken_context* context, const char** provider);
 
-/* The same three for the backward pass, which writes dq, dk, dv and dsink. Its workspace also depends on the options
+/* The same three for the backward pass, which writes the gradients. Its workspace also depends on the options
  * and on the strides and alignment of the tensors, so ask with the very arguments of the call. */
 HARKEN_API harken_status harken_backward(const harken_backward_args* args, const harken_options* options,
                                          const harken_context* context);

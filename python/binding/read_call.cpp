@@ -81,6 +81,11 @@ bool take(nb::handle item, WindowSize& window) {
          take(PyTuple_GetItem(item.ptr(), 1), (*window)[1]);
 }
 
+bool take(nb::handle item, BlockSize& block) {
+  return PyTuple_CheckExact(item.ptr()) && PyTuple_Size(item.ptr()) == 2 &&
+         take(PyTuple_GetItem(item.ptr(), 0), block.queries) && take(PyTuple_GetItem(item.ptr(), 1), block.keys);
+}
+
 bool take(nb::handle item, int32_t& invariance) {
   invariance = item.is(HARKEN_NAME("token"))  ? HARKEN_INVARIANCE_TOKEN
                : item.is(HARKEN_NAME("none")) ? HARKEN_INVARIANCE_NONE

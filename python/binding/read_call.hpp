@@ -18,7 +18,8 @@ namespace harken::python {
   X(num_splits,         kHint, kCache,            0, false)     \
   X(return_softmax_lse, kFlag, kForward | kCache, 0, false)     \
   X(return_attn_probs,  kFlag, kForward,          0, false)     \
-  X(will_train,         kFlag, kForward,          0, false)
+  X(will_train,         kFlag, kForward,          0, false)     \
+  X(wants_dattn_mask,   kFlag, kBackward,         0, false)
 // clang-format on
 
 #define HARKEN_ALL_FIELDS(X) HARKEN_PYTHON_FIELDS(X) HARKEN_FIELDS(X)
@@ -47,6 +48,7 @@ class PythonCall : public Call {
   int64_t num_splits = 0;
   bool return_softmax_lse = false;
   bool return_attn_probs = false;
+  bool wants_dattn_mask = false;  // It tells whoever allocates the gradients.
 
  private:
   void read_stacks();

@@ -44,9 +44,11 @@ harken_dtype dtype_of(DLDataType type, const char* name, FieldKind kind) {
     if (type.code == kDLFloat8_e4m3fn && type.bits == 8) return HARKEN_FLOAT8_E4M3;
     if (type.code == kDLFloat8_e5m2 && type.bits == 8) return HARKEN_FLOAT8_E5M2;
     if (type.code == kDLUInt && type.bits == 8 && kind == FieldKind::kBytes) return HARKEN_UINT8;
+    if (type.code == kDLBool && type.bits == 8 && kind == FieldKind::kMask) return HARKEN_BOOL;
   }
   fail_invalid(name, " has dtype ", type_name(type), "; expected ",
                kind == FieldKind::kBytes     ? "uint8"
+               : kind == FieldKind::kMask    ? kMaskTypes
                : kind == FieldKind::kDescale ? "float32"
                : kind == FieldKind::kFloats
                    ? "float16, bfloat16 or float32, or for keys, values and queries float8_e4m3fn or float8_e5m2"

@@ -82,6 +82,16 @@ def window(name: str, value: Any) -> tuple[int, int]:
     raise _wrong(name, value, "two integers, (left, right)")
 
 
+def block_size(name: str, value: Any) -> tuple[int, int]:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        queries, keys = value
+        if type(queries) is type(keys) is int:  # Unconverted, so a compiler keeps them symbolic.
+            return queries, keys
+        with contextlib.suppress(TypeError):
+            return operator.index(queries), operator.index(keys)
+    raise _wrong(name, value, "two integers, (queries, keys)")
+
+
 def hint(name: str, value: object) -> int:
     """Looks at the type alone, since reading a tensor's value would wait for its device."""
     if type(value) is int:
@@ -135,6 +145,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "kHint": hint,
     "kOptionalInteger": lambda _name, value: value if value is None or type(value) is int else operator.index(value),
     "kWindow": window,
+    "kBlockSize": block_size,
     "kInvariance": invariance,
     "kProvider": provider,
 }

@@ -5,7 +5,7 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from harken import _arguments
 from harken._by_name import by_name
-from harken._fields import NO_WINDOW, Call
+from harken._fields import NO_BLOCKS, NO_WINDOW, Call
 from harken._native import CACHE, FORWARD
 
 Tensor: TypeAlias = Any  # PyTorch's, NumPy's or any DLPack producer's.
@@ -57,7 +57,10 @@ def flash_attn_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     qv: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    index_block_size: Sequence[SupportsIndex] = NO_BLOCKS,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -87,8 +90,14 @@ def flash_attn_func(
             those. The others are padding, where out is 0 and lse is -inf.
         seqused_k: Likewise for keys. Unused queries and keys may hold anything, and their gradients are 0.
         qv: [B, Sq, Hq, Dv], in q's type and with its descale: adds qv.v to each q.k. The call then has no gradients.
+        key_ranges: [B or 1, Sq, 2], int32 or int64: a query sees the keys j with start <= j < end, counted from its
+            sequence's first. Both are clipped to the sequence.
+        attn_mask: Broadcasts to [B, Hq, Sq, Sk]. Boolean, where True is visible, or of any float type, and then added
+            to the scores after the softcap. A float mask may require a gradient.
         key_indices: [B or 1, Sq, H, n], int32 or int64, where H is 1, Hkv or Hq: the keys that each query sees, counted
             from its sequence's first. An entry outside the sequence is skipped, and one given twice counts twice.
+        index_block_size: (queries, keys): an entry of `key_indices` names a block of that many keys, and each of its
+            rows serves that many queries. The last blocks may be partial.
         learnable_sink: [Hq]: one more logit in each softmax, with no value.
         q_descale: For an FP8 q, whose elements stand for their values times this: a number, or a float32 tensor that
             broadcasts to [B, Hkv]. The default is 1.
@@ -129,7 +138,10 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     v_block_table: Tensor | None = None,
     qv: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    index_block_size: Sequence[SupportsIndex] = NO_BLOCKS,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -154,7 +166,10 @@ def flash_attn_varlen_func(
         seqused_k: [B]: each sequence's number of keys, in place of the differences of `cu_seqlens_k`.
         v_block_table: [B, width]: the pages of v, if they are not those of k.
         qv: [total_q, Hq, Dv].
+        key_ranges: [total_q, 2].
+        attn_mask: [Hq or 1, total_q, W], for each sequence's last W keys. Earlier keys are unaffected.
         key_indices: [total_q, H, n].
+        index_block_size: (1, keys).
     """
 
 
@@ -174,7 +189,10 @@ def flash_attn_qkvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     qv: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    index_block_size: Sequence[SupportsIndex] = NO_BLOCKS,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -203,7 +221,10 @@ def flash_attn_kvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     qv: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    index_block_size: Sequence[SupportsIndex] = NO_BLOCKS,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -233,7 +254,10 @@ def flash_attn_varlen_qkvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     qv: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    index_block_size: Sequence[SupportsIndex] = NO_BLOCKS,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -266,7 +290,10 @@ def flash_attn_varlen_kvpacked_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     qv: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    index_block_size: Sequence[SupportsIndex] = NO_BLOCKS,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -303,7 +330,10 @@ def flash_attn_with_kvcache(
     *,
     v_block_table: Tensor | None = None,
     qv: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    index_block_size: Sequence[SupportsIndex] = NO_BLOCKS,
     learnable_sink: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -333,4 +363,5 @@ def flash_attn_with_kvcache(
         rotary_interleaved: Pair i is columns 2i and 2i + 1, rather than i and i + pairs.
         num_splits: A hint, which never changes the result.
         v_block_table: [B, width]: the pages of v_cache, if they are not those of k_cache.
+        attn_mask: [B or 1, Hq or 1, Sq, W], for each request's last W keys. Earlier keys are unaffected.
     """

@@ -7,11 +7,12 @@ from harken import _native
 Call: TypeAlias = dict[str, Any]  # A field that it lacks is at its default. Results come back by name too.
 
 KINDS = {name: kind for name, kind, *_ in _native.FIELDS}
-TENSOR_KINDS = ("kFloats", "kIntegers", "kLengths", "kDescale", "kBytes")
+TENSOR_KINDS = ("kFloats", "kIntegers", "kLengths", "kDescale", "kMask", "kBytes")
 TENSORS = tuple(name for name, kind in KINDS.items() if kind in TENSOR_KINDS)
 DESCALES = tuple(name for name, kind in KINDS.items() if kind == "kDescale")
 INVARIANCES = ("batch", "token", "none")  # In harken_invariance's order.
 NO_WINDOW = (-1, -1)
+NO_BLOCKS = (1, 1)
 # Of the kinds whose default is not None.
 _DEFAULTS = {
     "kFlag": False,
@@ -19,6 +20,7 @@ _DEFAULTS = {
     "kProbability": 0.0,
     "kHint": 0,
     "kWindow": NO_WINDOW,
+    "kBlockSize": NO_BLOCKS,
     "kInvariance": "batch",
 }
 DEFAULTS = {name: _DEFAULTS.get(kind) for name, kind in KINDS.items()}

@@ -11,6 +11,7 @@
 namespace harken {
 
 inline constexpr const char* kFloatsOrFp8 = "float16, bfloat16, float32, float8_e4m3fn or float8_e5m2";
+inline constexpr const char* kMaskTypes = "bool, float16, bfloat16 or float32";
 
 class Argument {
  public:
@@ -50,6 +51,10 @@ class Argument {
   }
   void require_integers(const Argument& beside) const {
     require_tensor(beside, HARKEN_INT32, HARKEN_INT64, "int32 or int64");
+  }
+  void require_mask(const Argument& beside) const {
+    if (tensor_->dtype == HARKEN_BOOL) return require_tensor(beside, HARKEN_BOOL, HARKEN_BOOL, kMaskTypes);
+    require_tensor(beside, HARKEN_FLOAT16, HARKEN_FLOAT32, kMaskTypes);
   }
   void require_bytes(const Argument& beside) const { require_tensor(beside, HARKEN_UINT8, HARKEN_UINT8, "uint8"); }
 

@@ -21,6 +21,9 @@ constexpr size_t end_of_fields() {
 
 inline void copy_member(const harken_tensor& tensor, Argument& field) { field = {tensor, field.name()}; }
 inline void copy_member(const int64_t (&bounds)[2], WindowSize& field) { field = std::to_array(bounds); }
+inline void copy_member(const int64_t (&sizes)[2], BlockSize& field) {
+  field = {sizes[0] == 0 ? 1 : sizes[0], sizes[1] == 0 ? 1 : sizes[1]};
+}
 template <typename Member, typename Value>
 void copy_member(const Member& member, Value& field) {
   field = member;

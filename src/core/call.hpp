@@ -26,12 +26,19 @@ constexpr bool is_tensor(FieldKind kind) { return kind <= FieldKind::kBytes; }
 
 using WindowSize = std::optional<std::array<int64_t, 2>>;
 
+struct BlockSize {
+  int64_t queries = 1;
+  int64_t keys = 1;
+
+  explicit operator bool() const { return queries != 1 || keys != 1; }
+};
+
 // In FieldKind's order.
 template <FieldKind kKind>
-using FieldType =
-    std::tuple_element_t<static_cast<size_t>(kKind),
-                         std::tuple<Argument, Argument, Argument, Argument, Argument, bool, float, std::optional<float>,
-                                    float, int64_t, std::optional<int64_t>, WindowSize, int32_t, const char*>>;
+using FieldType = std::tuple_element_t<
+    static_cast<size_t>(kKind),
+    std::tuple<Argument, Argument, Argument, Argument, Argument, Argument, bool, float, std::optional<float>, float,
+               int64_t, std::optional<int64_t>, WindowSize, BlockSize, int32_t, const char*>>;
 
 template <FieldKind kKind>
 constexpr FieldType<kKind> default_value(const char* name) {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "core/check_overlap.hpp"
-#include "core/key_list.hpp"
 #include "core/overlap.hpp"
 #include "core/sequence.hpp"
+#include "core/visibility.hpp"
 
 namespace harken {
 namespace {
@@ -71,14 +71,20 @@ void require_ordered(const Argument& argument, const Indices& starts, int64_t in
              problem.table_width, " pages of ", problem.k.rows, " keys");
 }
 
-// Calls visit(column) for the table column of each key that a list names and its query sees.
+void for_each_column_of(const Problem& problem, Range keys, const auto& visit) {
+  if (keys.empty()) return;
+  for (int32_t column = keys.begin / problem.k.rows; column <= (keys.end - 1) / problem.k.rows; ++column) visit(column);
+}
+
+// Calls visit(column) for the table column of each key that a list names, among those that its queries see.
 void for_each_listed_column(const Problem& problem, const Sequence& sequence, const auto& visit) {
-  for (int32_t query = 0; query < sequence.q_len; ++query) {
+  for (Range queries; queries.end < sequence.q_len;) {
+    queries = {queries.end, queries.end + smaller(problem.index_block.queries, sequence.q_len - queries.end)};
+    const Range seen = keys_seen_by(problem, sequence, queries);
     for (int32_t head = 0; head < problem.q.heads; head += problem.key_indices.heads_of_a_list) {
-      const KeyList list(problem, sequence, query, head);
-      for (int32_t place = 0; place < list.places(); ++place) {
-        if (const int32_t key = list.key(place); key != kNoKey) visit(key / problem.k.rows);
-      }
+      const BlockList list(problem, sequence, queries.begin, head);
+      for (int32_t place = 0; place < list.places(); ++place)
+        for_each_column_of(problem, list.keys(place, seen), visit);
     }
   }
 }
@@ -86,8 +92,11 @@ void for_each_listed_column(const Problem& problem, const Sequence& sequence, co
 // Calls visit(column, is_written), perhaps more than once, for the table columns of the keys in use and of new keys,
 // which are stored even if no query sees them.
 void for_each_column(const Problem& problem, const Sequence& sequence, const auto& visit) {
+  const auto visit_read = [&](int32_t column) { visit(column, false); };
   if (problem.indexed()) {
-    for_each_listed_column(problem, sequence, [&](int32_t column) { visit(column, false); });
+    for_each_listed_column(problem, sequence, visit_read);
+  } else if (problem.key_ranges.given) {
+    for_each_column_of(problem, keys_seen_by(problem, sequence, {0, sequence.q_len}), visit_read);
   } else {
     const Range read = columns_in_use(problem, sequence);
     for (int32_t column = read.begin; column < read.end; ++column) visit(column, false);

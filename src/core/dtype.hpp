@@ -11,6 +11,7 @@ namespace harken {
 HARKEN_HOST_DEVICE constexpr int dtype_bytes(harken_dtype dtype) {
   switch (dtype) {
     case HARKEN_UINT8:
+    case HARKEN_BOOL:
     case HARKEN_FLOAT8_E4M3:
     case HARKEN_FLOAT8_E5M2:
       return 1;
@@ -63,6 +64,7 @@ inline auto with_dtype(harken_dtype dtype, Body body) {
     case HARKEN_INT32:
     case HARKEN_INT64:
     case HARKEN_UINT8:
+    case HARKEN_BOOL:
       break;
   }
   __builtin_trap();

@@ -19,12 +19,13 @@ inline constexpr Set kBothPasses = kForward | kBackward, kAttention = kForward |
 inline constexpr Set kFp8Operations = kForward | kCache | kScatter;
 }  // namespace op
 
-// What a field holds. Its default is absent, zero or false, and for a window no bounds.
+// What a field holds. Its default is absent, zero or false, for a window no bounds, and for a block (1, 1).
 enum class FieldKind : uint8_t {
   kFloats,    // A tensor of any float type.
   kIntegers,  // A tensor of int32 or int64.
   kLengths,   // The same, of shape [B].
   kDescale,   // A tensor of float32, or in Python a number.
+  kMask,      // A tensor of booleans, or of any float type.
   kBytes,     // A tensor of uint8.
   kFlag,
   kNumber,
@@ -33,6 +34,7 @@ enum class FieldKind : uint8_t {
   kHint,  // An integer that changes no result.
   kOptionalInteger,
   kWindow,
+  kBlockSize,
   kInvariance,
   kProvider,
 };
@@ -103,7 +105,11 @@ enum class FieldKind : uint8_t {
   X(k_descale,       kDescale,     kFp8Operations,    0,                          false, kKDescale)      \
   X(v_descale,       kDescale,     kFp8Operations,    0,                          false, kVDescale)      \
   X(qv,              kFloats,      kAttention,        0,                          false, kQv)            \
-  X(key_indices,     kIntegers,    kAttention,        0,                          false, kKeyIndices)
+  X(key_indices,     kIntegers,    kAttention,        0,                          false, kKeyIndices)    \
+  X(key_ranges,      kIntegers,    kAttention,        0,                          false, kKeyRanges)     \
+  X(attn_mask,       kMask,        kAttention,        0,                          true,  kAttnMask)      \
+  X(dattn_mask,      kFloats,      0,                 kBackward,                  false, kMaskGradient)  \
+  X(index_block_size, kBlockSize,  kAttention,        0,                          false, kIndexBlocks)
 
 // The features that no single field stands for, and the words for a provider that lacks one.
 #define HARKEN_OTHER_FEATURES(X)                                           \

@@ -1,4 +1,4 @@
-// The one reader of key_indices, which every provider uses, on the host or on a device.
+// The reader of key_indices for single keys, which every provider uses, on the host or on a device.
 #pragma once
 
 #include <cstdint>

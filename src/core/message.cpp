@@ -6,8 +6,8 @@
 namespace harken {
 
 std::ostream& operator<<(std::ostream& stream, DtypeName name) {
-  static constexpr std::array kNames{"none",  "float16", "bfloat16",      "float32",    "int32",
-                                     "int64", "uint8",   "float8_e4m3fn", "float8_e5m2"};
+  static constexpr std::array kNames{"none",  "float16", "bfloat16",      "float32",     "int32",
+                                     "int64", "uint8",   "float8_e4m3fn", "float8_e5m2", "bool"};
   if (name.dtype < 0 || name.dtype >= std::ssize(kNames)) return stream << "code " << name.dtype;
   return stream << kNames[name.dtype];
 }

@@ -118,6 +118,35 @@ struct KeyIndices {
   HARKEN_HOST_DEVICE int32_t places() const { return lists.columns; }
 };
 
+// The first key that each query sees and the end of its keys, of int32 or int64. visibility.hpp reads these three.
+struct KeyRanges {
+  const void* data = nullptr;
+  int64_t page_stride = 0;  // With q's pages and rows.
+  int64_t row_stride = 0;
+  int64_t side_stride = 0;
+  bool given = false;
+  bool wide = false;
+
+  // As the caller wrote it. Side 0 is the start.
+  HARKEN_HOST_DEVICE int64_t at(int64_t page, int64_t row, int side) const {
+    const int64_t offset = page * page_stride + row * row_stride + side * side_stride;
+    return wide ? static_cast<const int64_t*>(data)[offset] : static_cast<const int32_t*>(data)[offset];
+  }
+};
+
+struct AttnMask {
+  Rows values;  // With q's pages, rows and heads, and a column for each key. An axis of size 1 has stride 0.
+  harken_dtype dtype = HARKEN_ABSENT;
+  bool ends_at_last_key = false;  // Else it starts at the first.
+
+  HARKEN_HOST_DEVICE bool given() const { return dtype != HARKEN_ABSENT; }
+};
+
+struct IndexBlock {
+  int32_t queries = 1;  // That a row of key_indices serves. It is 1 in a packed call.
+  int32_t keys = 1;     // That an entry names. Those of a whole list fit in 31 bits.
+};
+
 // The lengths of a call on a KV cache, whose queries are dense.
 struct Cache {
   bool given = false;
@@ -166,6 +195,10 @@ struct Problem {
   Rows qv;  // Like q, of its type and with its descale, but with v's columns. No columns means not given.
   KeyIndices key_indices;
 
+  KeyRanges key_ranges;
+  AttnMask attn_mask;
+  IndexBlock index_block;
+
   HARKEN_HOST_DEVICE harken_dtype q_dtype() const { return q_is_fp8 ? fp8 : dtype; }
   HARKEN_HOST_DEVICE harken_dtype kv_dtype() const { return fp8 != HARKEN_ABSENT ? fp8 : dtype; }
   // The factor on the product of the stored q and k.
@@ -179,6 +212,7 @@ struct Problem {
 
   HARKEN_HOST_DEVICE bool has_qv() const { return qv.columns > 0; }
   HARKEN_HOST_DEVICE bool indexed() const { return key_indices.given; }
+  HARKEN_HOST_DEVICE bool has_index_blocks() const { return index_block.queries > 1 || index_block.keys > 1; }
   HARKEN_HOST_DEVICE bool packed() const { return cu_seqlens_q.given; }
   // Whether sequences can differ in length, which only the device may know.
   HARKEN_HOST_DEVICE bool ragged() const { return packed() || cache.given || seqused_q.given || seqused_k.given; }

@@ -25,6 +25,7 @@ struct Gradients {
   float* dsink = nullptr;  // Null means not wanted.
   int64_t dsink_stride = 0;
   bool deterministic = false;
+  Rows dattn_mask;  // float32, and like the mask's values. No data means not wanted.
 };
 
 // Which of one query's weights dropout keeps. It depends on the seed and the weight's place alone, so every pass and

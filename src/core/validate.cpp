@@ -134,22 +134,6 @@ void read_tables(const Call& call, Problem& problem) {
                         : problem.k_table;
 }
 
-void read_key_indices(const Call& call, Problem& problem) {
-  const Argument& indices = call.key_indices;
-  if (!indices.given()) return;
-  indices.require_integers(call.q);
-  const Rows& q = problem.q;
-  Rows lists = indices.rank() == call.q.rank() ? rows_of(indices) : Rows{};
-  if ((lists.pages != 1 && lists.pages != q.pages) || lists.rows != q.rows ||
-      (lists.heads != 1 && lists.heads != problem.k.heads && lists.heads != q.heads)) {
-    indices.fail_shape('[', problem.packed() ? "" : std::to_string(q.pages) + " or 1, ", q.rows,
-                       ", H, n], where H is 1, the number of KV heads (", problem.k.heads, ") or that of query heads (",
-                       q.heads, ')');
-  }
-  if (lists.pages == 1) lists.page_stride = 0;
-  problem.key_indices = {lists, q.heads / lists.heads, true, indices.dtype() == HARKEN_INT64};
-}
-
 void read_head_values(const Call& call, Problem& problem) {
   const Argument& q = call.q;
   const int32_t heads = problem.q.heads;
@@ -310,7 +294,7 @@ void read_attention(const Call& call, Work& work) {
   read_sequences(call, problem);
   read_namesakes(call, problem);
   read_tables(call, problem);
-  read_key_indices(call, problem);
+  read_masks(call, problem);
   read_head_values(call, problem);
   read_scalars(call, problem);
   require_supported_head_size(call.q, problem.q, kMaxKeyDim);

@@ -24,6 +24,8 @@ struct Work {
 Work validate(const Call& call);
 
 // Its steps that have files of their own.
+void read_masks(const Call& call, Problem& problem);
+Rows read_mask_gradient(const Call& call);
 void read_dropout(const Call& call, const Problem& problem, Dropout& dropout);
 void require_gradients(const Call& call, const Problem& problem);
 void read_gradients(const Call& call, const Problem& problem, Gradients& gradients);

@@ -68,6 +68,7 @@ void read_gradients(const Call& call, const Problem& problem, Gradients& gradien
   gradients.dk = read_like(call.dk, q, q.rank(), problem.k);
   gradients.dv = read_like(call.dv, q, q.rank(), problem.v);
   if (call.dsink.given()) read_sink_gradient(call.dsink, q, problem, gradients);
+  if (call.dattn_mask.given()) gradients.dattn_mask = read_mask_gradient(call);
   gradients.deterministic = call.deterministic;
 }
 

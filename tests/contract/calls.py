@@ -54,7 +54,7 @@ class Batch:
     options: dict
     has_edges: bool = True  # Such as NaN left of every window, which a borrowed provider need not withstand.
     out_dtype: torch.dtype | None = None  # For an FP8 q.
-    beside_q: dict = field(default_factory=dict)  # Arguments with a row for each query: qv and key_indices.
+    beside_q: dict = field(default_factory=dict)  # Arguments with a row for each query, such as qv and key_indices.
 
     def q_rows(self, sequence):
         return slice(*starts(self.q_lens)[sequence : sequence + 2].tolist())
@@ -77,9 +77,31 @@ class Batch:
         if "key_indices" not in self.beside_q:
             return torch.ones(()).expand(shape)
         lists = self.beside_q["key_indices"][self.q_rows(sequence)].long().transpose(0, 1)
+        size = self.options.get("index_block_size", (1, 1))[1]
+        lists = (lists[..., None] * size + torch.arange(size)).flatten(2)
         lists = lists.where((lists >= 0) & (lists < shape[2]), shape[2])
         counts = torch.zeros(*lists.shape[:2], shape[2] + 1).scatter_add(2, lists, torch.ones(lists.shape))
         return counts[..., :-1].repeat_interleave(shape[0] // len(lists), 0)
+
+    @property
+    def is_masked(self):
+        return not self.beside_q.keys().isdisjoint(["key_indices", "key_ranges", "attn_mask"])
+
+    def in_ranges(self, sequence):
+        """Whether key_ranges let each query see each key, as [Sq, Sk]."""
+        ranges, keys = self.beside_q["key_ranges"][self.q_rows(sequence)], torch.arange(self.k_lens[sequence])
+        return (ranges[:, :1] <= keys) & (keys < ranges[:, 1:])
+
+    def biases(self, sequence):
+        """What lists, ranges and a mask add to the scores, as [Hq, Sq, Sk]. The batch's mask is [total_q, H, W]."""
+        biases = self.counts(sequence).double().log()
+        if "key_ranges" in self.beside_q:
+            biases = biases.masked_fill(~self.in_ranges(sequence), -INF)
+        if "attn_mask" not in self.beside_q:
+            return biases
+        mask = self.beside_q["attn_mask"][self.q_rows(sequence)].transpose(0, 1).double()
+        mask = mask.log() if self.beside_q["attn_mask"].dtype == torch.bool else mask
+        return biases + torch.nn.functional.pad(mask, (biases.shape[-1], 0))[..., mask.shape[-1] :]
 
 
 class Result(NamedTuple):
@@ -131,7 +153,7 @@ def starts(lengths):
 def keys_in_use(batch):
     """The row in the batch, the sequence and the position of each key that is not left of every query's window.
 
-    With key_indices, only of those that some list names.
+    With key_indices, only of those that some list names, and with key_ranges, of those that are not outside them all.
     """
     sequence = torch.repeat_interleave(batch.k_lens)
     position = torch.arange(len(sequence)) - starts(batch.k_lens)[sequence]
@@ -140,6 +162,9 @@ def keys_in_use(batch):
         used &= (batch.k_lens - batch.q_lens)[sequence] - position <= left
     if "key_indices" in batch.beside_q:
         used &= torch.cat([batch.counts(index).sum((0, 1)) > 0 for index in range(len(batch.k_lens))])
+    if "key_ranges" in batch.beside_q:
+        seen = [batch.in_ranges(index).any(0).long() for index in range(len(batch.k_lens))]
+        used &= torch.cat([(x.cumsum(0) > 0) & (x.flip(0).cumsum(0).flip(0) > 0) for x in seen])
     return used.nonzero()[:, 0], sequence[used], position[used]
 
 

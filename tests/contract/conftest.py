@@ -31,6 +31,8 @@ BOTH_LACK = "learnable_sink|head size|softmax_scale|at least one key|65535|strid
 LACKS = {"aten": f"{BOTH_LACK}|block_table|alibi_slopes|softcap", "linked": f"{BOTH_LACK}|page size|v_block_table"}
 LACKS["hopper"] = "it has no (FP8 q|gradients|dropout) with head sizes over 256|it has no qv beside"
 LACKS["ampere"] = "it has no qv|it has no key_indices|it takes no head size over 256"
+MASKS = "it has no (key_ranges|attn_mask|index_block_size)"
+LACKS |= {"portable": MASKS} | {name: f"{LACKS[name]}|{MASKS}" for name in ("hopper", "ampere")}
 
 TARGETS = [
     Target(provider.name, DUTIES[provider.name][0], dtype, instruction_set=instruction_set)

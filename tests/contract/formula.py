@@ -8,10 +8,10 @@ from contract.calls import INF, packed, run, starts
 from harken.check import accuracy
 
 
-def _attend(options, q, k, v, slopes, sinks, counts=None):
+def _attend(options, q, k, v, slopes, sinks, biases=None):
     """Sequences of one size: q [B, Hkv, G, Sq, D], k and v [B, Hkv, 1, Sk, D], slopes and sinks [B, Hkv, G, 1, 1].
 
-    `counts` [B, Hkv, G, Sq, Sk] says how often key_indices names each key.
+    `biases` [B, Hkv, G, Sq, Sk] are what lists, ranges and a mask add to the scores.
     """
     q_len, k_len = q.shape[-2], k.shape[-2]
     offset = torch.arange(k_len, device=q.device) - torch.arange(k_len - q_len, k_len, device=q.device)[:, None]
@@ -23,8 +23,8 @@ def _attend(options, q, k, v, slopes, sinks, counts=None):
     if softcap := options.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
     biased = (scores - slopes * offset.abs()).masked_fill(hidden, -INF)
-    if counts is not None:
-        biased, hidden = biased + counts.log(), hidden | (counts == 0)
+    if biases is not None:
+        biased, hidden = biased + biases, hidden | (biases == -INF)
     logits = torch.cat([biased, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
     weights = logits.softmax(-1)[..., :-1].nan_to_num(0.0)  # A row with no key and no sink is 0 / 0.
     spread = (weights.square() @ v.square().sum(-1, keepdim=True)).sqrt()[..., 0]
@@ -58,8 +58,8 @@ def expected(batch, device="cpu"):
         k_rows = (starts(batch.k_lens)[alike, None] + torch.arange(k_len)).to(device)
         by_head = [x.movedim(1, 2) for x in (q[q_rows], k[k_rows], v[k_rows])]
         by_head += [x[alike.to(device)][..., None, None] for x in (slopes, sinks)]
-        if "key_indices" in batch.beside_q:
-            by_head.append(torch.stack([batch.counts(index) for index in alike.tolist()]).to(q))
+        if batch.is_masked:
+            by_head.append(torch.stack([batch.biases(index) for index in alike.tolist()]).to(q))
         parts = _attend(batch.options, *(x.unflatten(1, (kv_heads, x.shape[1] // kv_heads)) for x in by_head))
         for term, part in zip(terms, parts, strict=True):
             term[q_rows] = part.flatten(1, 2).movedim(1, 2)

@@ -24,7 +24,7 @@ def sequences_of(batch, q, k):
     slopes = batch.options.get("alibi_slopes", torch.zeros(())).double().expand(len(batch.q_lens), q.shape[1])
     for index, slope in enumerate(slopes):
         scores = plain_scores(q[batch.q_rows(index)], k[batch.k_rows(index)], slope, batch.options)
-        yield index, scores + batch.counts(index).to(scores).log() if "key_indices" in batch.beside_q else scores
+        yield index, scores + batch.biases(index).to(scores) if batch.is_masked else scores
 
 
 def plain_attention(batch, q, k, v, learnable_sink=None, kept=None):

@@ -113,6 +113,23 @@ TEST_P(CpuKernel, GradientsOfLargestHeadsAndOfKeyIndices) {
   expect_right_gradients_at_any_thread_count(problem, {.probability = 0.25, .seed = indices({3, 4}), .s_dmask = {}});
 }
 
+TEST_P(CpuKernel, RangesMasksAndBlocks) {
+  const Problem plain = with_every_option(paged({{1, 300}, {2, 0}, {11, 140}}, 2, 2, 9, 16, {250, 5}));
+  expect_right_at_any_thread_count(with_mask(with_ranges(plain, 300), 200, HARKEN_BOOL));
+  Problem blocks = with_mask(with_lists(with_ranges(plain, 300), 2, 9, 8), 77, HARKEN_FLOAT16);
+  blocks.index_block.keys = 37;
+  expect_right_at_any_thread_count(blocks);
+  expect_right_at_any_thread_count(with_ranges(paged({{3, 1600}}, 1, 2, 8, 16), 1600));  // Split by keys.
+}
+
+TEST_P(CpuKernel, GradientsOfRangesMasksAndBlocks) {
+  Problem problem = with_mask(with_ranges(packed({{40, 290}, {3, 10}}, 1, 3, 9, 16), 290), 200, HARKEN_FLOAT32);
+  expect_right_gradients_at_any_thread_count(problem);
+  problem = with_lists(problem, 1, 9, 8);
+  problem.index_block.keys = 37;
+  expect_right_gradients_at_any_thread_count(problem);
+}
+
 TEST_P(CpuKernel, Fp8Writes) {
   expect_quantised_as_the_reference_does([&](const Problem& problem, const Append& append, const Scatter& scatter) {
     for (const int32_t part : {1, 0}) kernel.append(problem, append, {part, 2});

@@ -143,6 +143,19 @@ TEST_F(Dispatch, AFeatureThatIsNotDeclaredIsRefusedByName) {
        [&] {
          call.args.key_indices = on_device(call.ints({5, 1, 0}, {}));
        }},
+      {Feature::kIndexBlocks, "it has no index_block_size",
+       [&] {
+         call.args.key_indices = on_device(call.ints({5, 1, 0}, {}));
+         options.index_block_size[1] = 4;
+       }},
+      {Feature::kKeyRanges, "it has no key_ranges",
+       [&] {
+         call.args.key_ranges = on_device(call.ints({5, 2}, {0, 1, 0, 1, 0, 1, 0, 1, 0, 1}));
+       }},
+      {Feature::kAttnMask, "it has no attn_mask",
+       [&] {
+         call.args.attn_mask = on_device(call.filled({1, 5, 2}, 1));
+       }},
       {Feature::kCausal, "it has no causal", [&] { options.causal = 1; }},
       {Feature::kWindow, "it has no window_size", [&] { call.set_window(1, 0); }},
       {Feature::kAlibi, "it has no alibi_slopes", [&] { options.alibi_slopes = on_device(call.filled({4}, 1)); }},

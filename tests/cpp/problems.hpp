@@ -146,6 +146,25 @@ class Problems {
     return problem;
   }
 
+  // Anywhere from -`keys` / 4 to `keys`, so that some are clipped and some are empty.
+  Problem with_ranges(Problem problem, int32_t keys) {
+    const Rows rows = unwritten(1, problem.q.rows, 1, 2, HARKEN_INT32);
+    std::uniform_int_distribution<int32_t> uniform(-keys / 4, keys);
+    std::generate_n(static_cast<int32_t*>(rows.data), size_of(rows), [&] { return uniform(random_); });
+    problem.key_ranges = {.data = rows.data, .row_stride = 2, .side_stride = 1, .given = true};
+    return problem;
+  }
+
+  // For each sequence's last `width` keys.
+  Problem with_mask(Problem problem, int32_t width, harken_dtype type) {
+    const bool is_boolean = type == HARKEN_BOOL;
+    const Rows rows = is_boolean ? unwritten(1, problem.q.rows, problem.q.heads, width, type)
+                                 : random_rows(1, problem.q.rows, problem.q.heads, width, type);
+    if (is_boolean) std::generate_n(static_cast<uint8_t*>(rows.data), size_of(rows), [&] { return random_() % 3; });
+    problem.attn_mask = {rows, type, true};
+    return problem;
+  }
+
   // Another for each sequence and KV head.
   Descale descales(int32_t sequences, int32_t heads, float least) {
     const Rows table = unwritten(1, sequences, heads, 1, HARKEN_FLOAT32);

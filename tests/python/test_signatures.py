@@ -12,7 +12,8 @@ OPTIONS = (
     "deterministic=False, return_attn_probs=False"
 )
 DESCALES = "q_descale=None, k_descale=None, v_descale=None"
-SCORES = f"qv=None, key_indices=None, learnable_sink=None, {DESCALES}"
+MASKS = "key_ranges=None, attn_mask=None, key_indices=None, index_block_size=(1, 1)"
+SCORES = f"qv=None, {MASKS}, learnable_sink=None, {DESCALES}"
 COMMON = f"{SCORES}, return_softmax_lse=False, invariance='batch', provider=None"
 USED = "seqused_q=None, seqused_k=None"
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"

@@ -48,9 +48,11 @@ def function_of(derivative: Derivative, name: str, is_operator: bool) -> Any:
 
     def differentiate(ctx: Any, saved: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Any, ...]:
         call = ctx.others | dict(zip(ctx.saved_names, saved, strict=True)) | {"dout": dout, "dlse": dlse}
+        needs = dict(zip(ctx.names, ctx.needs_input_grad[3:], strict=False))
+        if needs.get("attn_mask"):
+            call["wants_dattn_mask"] = True
         gradients = derivative.gradients(call, is_operator)
-        needs = zip(ctx.names, ctx.needs_input_grad[3:], strict=False)
-        return None, None, None, *(gradients[x] if needed else None for x, needed in needs)
+        return None, None, None, *(gradients[x] if needed else None for x, needed in needs.items())
 
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
         return differentiate(ctx, ctx.saved_tensors, *map(_in_memory, incoming))
@@ -131,7 +133,10 @@ ATTENTION = Derivative(
 )
 MERGING = Derivative(differentiable(MERGE), ("out", "lse"), read_by(MERGE), _merge_gradients)
 ATTENTION_BACKWARD = Derivative(
-    ("dout", "dlse", "out", "lse", *ATTENTION.inputs), ("dq", "dk", "dv", "dsink"), (), _refuse_second_derivative
+    ("dout", "dlse", "out", "lse", *ATTENTION.inputs),
+    ("dq", "dk", "dv", "dsink", "dattn_mask"),
+    (),
+    _refuse_second_derivative,
 )
 
 _Attend, _Merge = function_of(ATTENTION, "Attention", False), function_of(MERGING, "Merge", False)

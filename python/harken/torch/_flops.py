@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from harken._fields import Call
+from harken._fields import NO_BLOCKS, Call
 from harken.torch import _schemas
 from harken.torch._shapes import batch_and_longest, out_shape
 
@@ -17,9 +17,11 @@ def _has_values(*tensors: Tensor | None) -> bool:
     return not any(x is not None and (x.is_meta or is_fake(x)) for x in tensors)
 
 
-def _listed_scores(key_indices: Tensor, batch: int) -> Any:
+def _listed_scores(call: Call) -> Any:
     """Skipped entries count too."""
-    return (batch if key_indices.ndim == 4 else 1) * key_indices.shape[-3] * key_indices.shape[-1]
+    q, lists = call["q"], call["key_indices"]
+    queries = q.shape[0] * (q.shape[1] if lists.ndim == 4 else 1)
+    return queries * lists.shape[-1] * call.get("index_block_size", NO_BLOCKS)[1]
 
 
 def _scores(call: Call) -> Any:
@@ -28,7 +30,7 @@ def _scores(call: Call) -> Any:
     used = call.get("seqused_q"), call["seqused_k"]
     batch, lengths = batch_and_longest(call)
     if call.get("key_indices") is not None:
-        return _listed_scores(call["key_indices"], batch)
+        return _listed_scores(call)
     if not _has_values(q_starts, k_starts, *used) or q_starts is used[0] is used[1] is None:
         return batch * lengths[0] * lengths[1]
     if q_starts is not None:
@@ -54,7 +56,7 @@ def _count_cache_call(call: Call) -> Any:
         keys = int(((lengths + new_keys) * (lengths >= 0)).expand(batch).sum())
     if left_pads is not None and _has_values(left_pads):
         keys = max(0, keys - int(left_pads.sum()))
-    scores = queries * keys if call.get("key_indices") is None else _listed_scores(call["key_indices"], batch)
+    scores = queries * keys if call.get("key_indices") is None else _listed_scores(call)
     return 2 * scores * heads * (head_size + call["v_cache"].shape[-1] * (1 if call.get("qv") is None else 2))
 
 

@@ -16,8 +16,8 @@ from harken.torch._watching import must_see_calls
 _SEED_LIMIT = 2**31 - 1  # Inductor's own generator may compute its bounds in 32 bits.
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 NO_GRADIENT = (
-    "requires a gradient, which this call cannot give: only q, k, v and learnable_sink get one, in PyTorch calls"
-    " without pages or a cache. Detach it, or use torch.no_grad()"
+    "requires a gradient, which this call cannot give: only q, k, v, learnable_sink and attn_mask get one, in PyTorch"
+    " calls without pages or a cache. Detach it, or use torch.no_grad()"
 )
 
 

@@ -10,7 +10,7 @@ from harken._fields import Call
 from harken._frameworks import Framework, framework_of
 from harken.torch import _schemas
 from harken.torch._framework import IN_OPERATOR
-from harken.torch._shapes import GRADIENTS, empty_gradients, has_remainder
+from harken.torch._shapes import empty_gradients, has_remainder, wanted_gradients
 from harken.torch._watching import is_traced
 
 
@@ -43,11 +43,11 @@ def backward(call: Call, as_operator: bool = False) -> Call:
     else:
         gradients = empty_gradients(call)
         backward_into(call | gradients)
-    return {name: gradients[gradient] for name, gradient in GRADIENTS.items() if call.get(name) is not None}
+    return {name: gradients[gradient] for name, gradient in wanted_gradients(call).items()}
 
 
 def backward_into(call: Call, framework_of: Callable[[type], Framework] = framework_of) -> None:
-    """Writes the call's dq, dk, dv and dsink."""
+    """Writes the call's dq, dk, dv, dsink and dattn_mask."""
     remainder = call.get("out_remainder")
     # A saved tensor may come back from a hook, or from vmap, as a slice of another.
     if remainder is not None and (remainder.storage_offset() % 8 or not remainder.is_contiguous()):

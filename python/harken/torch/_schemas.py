@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harken._fields import DEFAULTS, INVARIANCES, KINDS, NO_WINDOW, TENSOR_KINDS, Call, read_by
+from harken._fields import DEFAULTS, INVARIANCES, KINDS, NO_BLOCKS, NO_WINDOW, TENSOR_KINDS, Call, read_by
 from harken._native import BACKWARD, CACHE, FORWARD, MERGE, SCATTER
 
 LIBRARY: Any = torch.library.Library("harken", "DEF")  # type: ignore[no-untyped-call]
@@ -41,11 +41,18 @@ _TYPES = dict.fromkeys(TENSOR_KINDS, "Tensor?") | {
 }
 
 
+def _newer_parameters(field: str, operations: int, results: Sequence[str]) -> str:
+    if field not in read_by(operations):
+        return ""
+    if field == "index_block_size":
+        return ", SymInt index_block_queries=1, SymInt index_block_keys=1"
+    parameter = f", {_TYPES[KINDS[field]]} {field}={DEFAULTS[field]}"
+    return f"{parameter}, bool wants_d{field}=False" if f"d{field}" in results else parameter
+
+
 class Operator:
     def __init__(self, name: str, operations: int, parameters: str, results: Sequence[str]) -> None:
-        for field in _NEWER:
-            if field in read_by(operations):
-                parameters += f", {_TYPES[KINDS[field]]} {field}={DEFAULTS[field]}"
+        parameters += "".join(_newer_parameters(field, operations, results) for field in _NEWER)
         returns = ", ".join(f"Tensor {result}" for result in results)
         LIBRARY.define(f"{name}({parameters}) -> ({returns})", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.harken, name).default
@@ -59,6 +66,7 @@ class Operator:
     def arguments(self, call: Call) -> list[Any]:
         left, right = call.get("window_size", NO_WINDOW)
         spelt = {**call, "left": left, "right": right, "invariance": INVARIANCES.index(call.get("invariance", "batch"))}
+        spelt["index_block_queries"], spelt["index_block_keys"] = call.get("index_block_size", NO_BLOCKS)
         return [spelt[name] if name in spelt else DEFAULTS[name] for name in self.names]
 
     def call(self, arguments: Sequence[Any]) -> Call:
@@ -68,6 +76,8 @@ class Operator:
             call["window_size"] = call.pop("left"), call.pop("right")
             call["invariance"] = dict(enumerate(INVARIANCES)).get(call["invariance"], call["invariance"])
             call["return_softmax_lse"] = True
+        if "index_block_queries" in call:
+            call["index_block_size"] = call.pop("index_block_queries"), call.pop("index_block_keys", 1)
         return call
 
     def named(self, values: Any) -> Call:
@@ -85,7 +95,7 @@ attention_backward = Operator(
     "attention_backward",
     FORWARD | BACKWARD,
     f"Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {_ATTENTION}, Tensor? out_remainder=None",
-    ("dq", "dk", "dv", "dsink"),
+    ("dq", "dk", "dv", "dsink", "dattn_mask"),
 )
 # Two operators, as a compiler must not reorder or copy around a cache that is only read.
 kvcache_read = Operator("kvcache_read", CACHE, f"Tensor q, Tensor k_cache, Tensor v_cache, {_CACHE}", ("lse",))

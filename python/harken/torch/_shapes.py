@@ -51,11 +51,19 @@ def empty_s_dmask(call: Call, out: Tensor) -> Tensor:
     return out.new_empty((batch, out.shape[-2], *rounded))
 
 
+def wanted_gradients(call: Call) -> dict[str, str]:
+    """A mask's may be far larger than the others, so it is made only on request."""
+    return {
+        name: gradient
+        for name, gradient in GRADIENTS.items()
+        if call.get(name) is not None and (name != "attn_mask" or call.get("wants_dattn_mask"))
+    }
+
+
 def empty_gradients(call: Call) -> Call:
-    """Those of the inputs that are given: stacked as they are, and in float32 for a sink."""
+    """Stacked as their inputs are, and in float32 for a sink and a mask."""
     q = call["q"]
     return {
-        gradient: q.new_empty(call[name].shape, dtype=torch.float32 if gradient == "dsink" else q.dtype)
-        for name, gradient in GRADIENTS.items()
-        if call.get(name) is not None
+        gradient: q.new_empty(call[name].shape, dtype=q.dtype if name in ("q", "k", "v") else torch.float32)
+        for name, gradient in wanted_gradients(call).items()
     }

@@ -103,8 +103,10 @@ class Attention {
     for (start_ = larger<int64_t>(Chunks::start(chunk), round_down(keys_.begin, kTileKeys)); start_ < end;
          start_ += kTileKeys) {
       if (start_ % kKeysBetweenInterrupts == 0 && scratch_.interrupt->is_requested()) return;
-      const Range keys = within_tile(keys_, start_);
-      tile_ = locate(start_, keys);
+      tile_ = walk_.tile(start_);
+      const Range keys = walk_.survey(tile_);
+      if (keys.empty()) continue;
+      locate(tile_, keys);
       if (unit_.narrow) {
         narrow_tile(keys, partial);
       } else {
@@ -113,11 +115,9 @@ class Attention {
     }
   }
 
-  TileKeys locate(int64_t start, Range keys) {
-    const TileKeys tile = walk_.tile(start);
+  void locate(const TileKeys& tile, Range keys) {
     k_.locate(tile, keys);
     v_.locate(tile, keys);
-    return tile;
   }
 
   // The right operands of a panel's scores, in load_query's order.
@@ -155,19 +155,20 @@ class Attention {
       }
     }
     // This tile's addresses are done with.
-    const Range next = within_tile(keys_, start_ + kTileKeys);
-    if (!next.empty()) locate(start_ + kTileKeys, next);
+    const TileKeys following = walk_.tile(start_ + kTileKeys);
+    const Range next = following.filled;
+    if (!next.empty()) locate(following, next);
     const int32_t subtiles = divide_up(unit_.head_rows, kSubtileRows);
     for (int32_t index = 0; index < subtiles; ++index) {
       const int32_t first = index * kSubtileRows;
-      const Range ahead{next.end * index / subtiles, next.end * (index + 1) / subtiles};
+      const Range ahead{next.begin + next.size() * index / subtiles, next.begin + next.size() * (index + 1) / subtiles};
       subtile(first, smaller(unit_.head_rows - first, kSubtileRows), partial, ahead);
     }
   }
 
   // Each block of rows skips the keys that none of them sees.
   void subtile(int32_t first, int32_t count, const Partial& partial, Range ahead) {
-    const Range panels = whole_panels(within_tile(seen_by(rows_ + first, count), start_));
+    const Range panels = whole_panels(walk_.seen(first, count, tile_));
     if (panels.empty()) return;
     Range seen[kSubtileRows / kBlockRows], spans[kSubtileRows / kBlockRows];
     const auto for_each_block = [count](auto body) {
@@ -175,16 +176,18 @@ class Attention {
         body(row / kBlockRows, row, smaller(count - row, kBlockRows));
     };
     for_each_block([&](int block, int32_t row, int32_t rows) {
-      seen[block] = within_tile(seen_by(rows_ + first + row, rows), start_);
+      seen[block] = walk_.seen(first + row, rows, tile_);
       spans[block] = seen[block].empty() ? Range{} : whole_panels(seen[block]);
     });
 
     Idle idle;
     Prefetcher<4> next_k(k_, ahead, 1), next_v(v_, ahead, 1);
+    MaskPrefetcher own_mask(problem_, unit_.sequence, rows_ + first, count, tile_);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
       for_each_block([&](int block, int32_t row, int32_t rows) {
         if (!spans[block].contains(key)) return;
         next_k();
+        own_mask();
         score(rows, first + row, key_panel(key), scores_.from(row, key), idle);
       });
     }
@@ -252,9 +255,10 @@ class Attention {
 
   // Takes k_, which this tile has finished with.
   Lookahead next_tile(int32_t heads) {
-    const Range keys = overlap(within_tile(keys_, start_ + kTileKeys), {0, kPanel});
+    const TileKeys following = walk_.tile(start_ + kTileKeys);
+    const Range keys = overlap(following.filled, {0, kPanel});
     if (keys.empty()) return {};
-    k_.locate(walk_.tile(start_ + kTileKeys), keys);
+    k_.locate(following, keys);
     return {k_, keys, heads};
   }
 
@@ -279,7 +283,7 @@ class Attention {
     for (int32_t index = 0; index < count; ++index) {
       const ScoreRow scores{scores_.row(index), span_of(index)};
       if (problem_.softcap > 0) scores.cap(problem_.softcap);
-      rows_[first + index].bias_and_hide(problem_, scores, tile_);
+      rows_[first + index].bias_and_hide(problem_, unit_.sequence, scores, tile_);
       float& largest = partial.largest[first + index];
       const float earlier = largest;
       largest = scores.largest(earlier);

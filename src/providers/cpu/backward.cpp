@@ -29,16 +29,24 @@ void clear_unused_keys(const Problem& problem, const Rows& gradient) {
 void backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients, const Kernel& kernel,
               int available_threads, Interrupt& interrupt) {
   // Whatever can fail comes before the first write.
-  const GradientSchedule schedule = schedule_gradients(problem, available_threads);
+  const Rows& dmask = gradients.dattn_mask;
+  const GradientSchedule schedule =
+      (dmask.data != nullptr ? schedule_mask_gradients : schedule_gradients)(problem, available_threads);
   const ScratchLoan<GradientScratch> scratch(schedule.threads, interrupt);
   const size_t lines = divide_up(key_sum_floats(problem, schedule.most_keys) * sizeof(float), sizeof(CacheLine));
   const auto key_sums = std::make_unique_for_overwrite<CacheLine[]>(lines * schedule.threads);
 
-  const int64_t tasks = std::ssize(schedule.tasks), sinks = gradients.dsink != nullptr ? problem.q.heads : 0;
+  for (int32_t page = 0; page < dmask.pages; ++page) clear_rows(dmask, HARKEN_FLOAT32, page, {0, dmask.rows});
+  const int64_t tasks = std::ssize(schedule.tasks) / schedule.chain,
+                sinks = gradients.dsink != nullptr ? problem.q.heads : 0;
   parallel_for(tasks + sinks, schedule.threads, interrupt, [&](int64_t task, int thread) {
     if (task < tasks) {
       auto* sums = reinterpret_cast<float*>(key_sums.get() + lines * thread);
-      return kernel.differentiate(problem, dropout, gradients, schedule.tasks[task], scratch[thread], sums);
+      for (int64_t link = task * schedule.chain; link < (task + 1) * schedule.chain && !interrupt.is_requested();
+           ++link) {
+        kernel.differentiate(problem, dropout, gradients, schedule.tasks[link], scratch[thread], sums);
+      }
+      return;
     }
     const auto head = static_cast<int32_t>(task - tasks);
     double sum = 0;

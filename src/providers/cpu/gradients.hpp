@@ -69,7 +69,7 @@ class Backward {
 
   void run() {
     if (task_.wants_dkv) std::memset(dk_.data, 0, key_sum_floats(problem_, task_.keys.size()) * sizeof(float));
-    const int64_t run = rows_of_a_run(problem_, task_.sequence);
+    const int64_t run = run_rows(problem_, task_.sequence);
     for (unit_.first_row = task_.first_row; unit_.first_row < task_.end_row; unit_.first_row += unit_.head_rows) {
       const int64_t rows_left = smaller(task_.end_row - unit_.first_row, run - unit_.first_row % run);
       unit_.head_rows = static_cast<int32_t>(smaller<int64_t>(rows_left, kGradientRows));
@@ -127,7 +127,10 @@ class Backward {
       load_rows();
       for (start_ = round_down(keys.begin, kTileKeys); start_ < keys.end; start_ += kTileKeys) {
         if (scratch_.interrupt->is_requested()) return;
-        load_tile(within_tile(keys, start_));
+        tile_ = walk_.tile(start_);
+        const Range seen = walk_.survey(tile_);
+        if (seen.empty()) continue;
+        load_tile(seen);
         for (int32_t first = 0; first < unit_.head_rows; first += kGradientSubtileRows) {
           subtile(first, smaller(unit_.head_rows - first, kGradientSubtileRows));
         }
@@ -172,7 +175,6 @@ class Backward {
   }
 
   void load_tile(Range keys) {
-    tile_ = walk_.tile(start_);
     k_.locate(tile_, keys);
     v_.locate(tile_, keys);
     const Range panels = whole_panels(keys);
@@ -203,17 +205,18 @@ class Backward {
   };
 
   void subtile(int32_t first, int32_t count) {
-    const Range keys = within_tile(seen_by(rows_ + first, count), start_);
+    const Range keys = walk_.seen(first, count, tile_);
     if (keys.empty()) return;
     Subtile subtile{first, count, {}, {}};
     subtile.for_each_block([&](int block, int32_t row, int32_t rows) {
-      subtile.seen[block] = within_tile(seen_by(rows_ + first + row, rows), start_);
+      subtile.seen[block] = walk_.seen(first + row, rows, tile_);
       subtile.spans[block] = subtile.seen[block].empty() ? Range{} : whole_panels(subtile.seen[block]);
     });
     const Range panels = whole_panels(keys);
+    MaskPrefetcher own_mask(problem_, task_.sequence, rows_ + first, count, tile_);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
-      score(subtile, key, q_, k_by_key(key), problem_.scale, weights_);
-      score(subtile, key, dout_, v_by_key(key), dropout_.gain(), dscores_);
+      score(subtile, key, q_, k_by_key(key), problem_.scale, weights_, own_mask);
+      score(subtile, key, dout_, v_by_key(key), dropout_.gain(), dscores_, own_mask);
     }
     for (int32_t row = 0; row < count; ++row) differentiate_softmax(first + row, row, subtile.spans[row / kBlockRows]);
     if (task_.wants_dq) add_to_dq(subtile);
@@ -225,10 +228,11 @@ class Backward {
   }
 
   static void score(const Subtile& subtile, int32_t key, const Operands& left, const float* panel, float scale,
-                    Matrix to) {
+                    Matrix to, MaskPrefetcher& own_mask) {
     Idle idle;
     subtile.for_each_block([&](int block, int32_t row, int32_t rows) {
       if (!subtile.spans[block].contains(key)) return;
+      own_mask();
       with_rows(rows, [&]<int kRows>() {
         score_block<Type, kRows>(left.rows.from(subtile.first + row), panel, divide_up(left.columns, kTerms), scale,
                                  to.from(row, key), idle);
@@ -242,6 +246,11 @@ class Backward {
     const ScoreRow scores{weights_.row(band_row), span}, dscores{dscores_.row(band_row), span};
     auto [delta, lse] = terms_[index];
     if (dropout_.active()) dscores.drop(row.mask, tile_);
+    // The mask is added after the softcap, so its gradient lacks the softcap's derivative.
+    const bool wants_dmask = gradients_.dattn_mask.data != nullptr;
+    float dweights[kTileKeys];
+    for (int32_t key = span.begin; wants_dmask && key < span.end; key += kLanes)
+      store(dweights + key, load(dscores.scores + key) - delta);
     if (problem_.softcap > 0) {
       scores.cap(problem_.softcap);
       for (int32_t key = span.begin; key < span.end; key += kLanes) {
@@ -250,12 +259,15 @@ class Backward {
       }
       delta = 0;
     }
-    row.bias_and_hide(problem_, scores, tile_);
+    row.bias_and_hide(problem_, task_.sequence, scores, tile_);
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
       const Floats weights = weights_of(load(scores.scores + key), lse);
       store(scores.scores + key, weights);
       store(dscores.scores + key, weights * (load(dscores.scores + key) - delta));
     }
+    if (wants_dmask)
+      add_to_mask_gradient(problem_, gradients_.dattn_mask, task_.sequence, row.query, row.head, tile_, scores,
+                           dweights);
     if (dropout_.active()) scores.drop(row.mask, tile_);
     scores.to_operands<Type>(1);
     dscores.to_operands<Type>(1);
@@ -283,6 +295,12 @@ class Backward {
     if (rows.empty()) return;
     const Range steps = steps_of<Type>(rows);
     const int32_t panel = round_down(keys.begin, kPanel);
+    // Outside a band, a block that skipped this panel may lie between two that did not.
+    for (int32_t row = rows.begin; row < rows.end; row += kBlockRows) {
+      if (subtile.spans[row / kBlockRows].contains(keys.begin)) continue;
+      for (int32_t next = 0; next < kBlockRows; ++next)
+        std::memset(left.row(row + next) + panel / kTerms, 0, kPanel / kTerms * sizeof(float));
+    }
     if (rows.end % kTerms != 0) store(left.row(rows.end) + panel / kTerms, Floats{});
     for (int64_t step = steps.begin; step < steps.end; ++step) {
       store_pair(scratch_.by_key + step * kPanel, down_rows(left, step, panel));

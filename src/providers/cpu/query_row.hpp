@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/training.hpp"
-#include "providers/cpu/softmax.hpp"
+#include "providers/cpu/attn_mask.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
@@ -31,11 +31,43 @@ struct QueryRow {
   }
 
   // The steps after the softcap.
-  void bias_and_hide(const Problem& problem, ScoreRow scores, TileKeys tile) const {
+  void bias_and_hide(const Problem& problem, const Sequence& sequence, ScoreRow scores, const TileKeys& tile) const {
     const int64_t start = tile.start;
     if (problem.alibi_slopes.data != nullptr) scores.add_alibi(slope, tile, position);
+    if (problem.attn_mask.given() && !scores.span.empty()) add_attn_mask(problem, sequence, query, head, tile, scores);
+    if (tile.named != nullptr) return hide_in_blocks(problem, sequence, scores, tile);
     if (visible.begin > start || visible.end < start + kTileKeys) scores.hide_all_but(within_tile(visible, start));
   }
+
+  [[gnu::noinline, gnu::flatten]] void hide_in_blocks(const Problem& problem, const Sequence& sequence, ScoreRow scores,
+                                                      const TileKeys& tile) const {
+    scores.hide_all_but(visible_keys(problem, sequence, query), tile.named);
+  }
+};
+
+// Asks for some rows' part of attn_mask while their scores are computed: a few rows before each register block.
+class MaskPrefetcher {
+ public:
+  MaskPrefetcher(const Problem& problem, const Sequence& sequence, const QueryRow* rows, int32_t count,
+                 const TileKeys& tile)
+      : problem_(problem),
+        sequence_(sequence),
+        tile_(tile),
+        next_(rows),
+        end_(problem.attn_mask.given() ? rows + count : rows) {}
+
+  void operator()() {
+    for (int row = 0; row < divide_up(kBlockRows * kPanel, kTileKeys) && next_ != end_; ++row, ++next_) {
+      prefetch_attn_mask(problem_, sequence_, next_->query, next_->head, tile_);
+    }
+  }
+
+ private:
+  const Problem& problem_;
+  const Sequence& sequence_;
+  const TileKeys& tile_;
+  const QueryRow* next_;
+  const QueryRow* end_;
 };
 
 // Fills unit.rows() of them.
@@ -59,7 +91,7 @@ inline void describe_rows(const Problem& problem, const Dropout& dropout, const 
   }
 }
 
-// Later rows of a KV head never see further left, nor earlier ones further right.
+// In a band, later rows of a KV head never see further left, nor earlier ones further right.
 inline Range seen_by(const QueryRow* first, int32_t count) {
   return {first->visible.begin, first[count - 1].visible.end};
 }

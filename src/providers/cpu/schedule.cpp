@@ -26,10 +26,20 @@ int32_t even_part(int64_t count, double most, int32_t step) {
 // Of some rows of one KV head, if each sees as many keys as any.
 double cost_of(const Problem& problem, const Sequence& sequence, int64_t head_rows) {
   const int64_t window = int64_t{problem.window.left} + problem.window.right + 1;
-  const int64_t keys = problem.indexed() ? problem.key_indices.places() : smaller<int64_t>(window, sequence.k_len);
-  const int64_t readings = problem.indexed() ? divide_up(head_rows, rows_of_a_run(problem, sequence)) : 1;
+  const int64_t keys = problem.indexed() ? listed_keys(problem) : smaller<int64_t>(window, sequence.k_len);
+  const int64_t readings = problem.indexed() ? divide_up(head_rows, run_rows(problem, sequence)) : 1;
   return (static_cast<double>(head_rows) + kRowsToReadAKey * static_cast<double>(readings)) *
          (static_cast<double>(keys) + kKeysToMoveARow) * (problem.k.columns + problem.qv.columns + problem.v.columns);
+}
+
+// What the walks of a sequence's runs cover.
+Range numbers_in_use(const Problem& problem, const Sequence& sequence) {
+  if (problem.indexed()) return {0, listed_keys(problem)};
+  return is_band(problem) ? sequence.keys_in_use(problem.window) : keys_seen_by(problem, sequence, {0, sequence.q_len});
+}
+
+GradientTask whole_head(const Problem& problem, const Sequence& sequence, int32_t kv_head) {
+  return {sequence, kv_head, 0, int64_t{sequence.q_len} * problem.group_size(), {0, sequence.k_len}};
 }
 
 // About `parts` tasks for dk and dv, and as many for dq. Under a causal mask, early keys and late rows take longest.
@@ -38,8 +48,7 @@ void add_parts(const Problem& problem, const GradientTask& whole, double parts, 
     return (static_cast<int64_t>(static_cast<double>(count) / steps) / multiple + 1) * multiple;
   };
   // Every part reads every list and query, which less than a tile of each list's keys would not repay.
-  const double key_parts =
-      problem.indexed() ? smaller<double>(parts, problem.key_indices.places() / kTileKeys + 1) : parts;
+  const double key_parts = problem.indexed() ? smaller<double>(parts, listed_keys(problem) / kTileKeys + 1) : parts;
   GradientTask part = whole;
   part.wants_dq = false;
   for (int64_t key = 0; key < whole.keys.end; key = part.keys.end) {
@@ -80,7 +89,7 @@ GradientSchedule schedule_gradients(const Problem& problem, int available_thread
   std::vector<GradientTask> parts;
   for (const auto& [cost, sequence] : costs) {
     for (int32_t head = 0; head < problem.k.heads; ++head) {
-      const GradientTask whole{sequence, head, 0, int64_t{sequence.q_len} * problem.group_size(), {0, sequence.k_len}};
+      const GradientTask whole = whole_head(problem, sequence, head);
       const double end = loads.top() + cost;
       if (end > kLatestEnd * share) {
         add_parts(problem, whole, cost / share * kTasksPerThread, parts);
@@ -94,6 +103,23 @@ GradientSchedule schedule_gradients(const Problem& problem, int available_thread
   schedule.tasks.insert(schedule.tasks.end(), parts.begin(), parts.end());
   for (const GradientTask& task : schedule.tasks) {
     if (task.wants_dkv) schedule.most_keys = larger(schedule.most_keys, task.keys.size());
+  }
+  return schedule;
+}
+
+// The heads that add to the same elements form a chain, so the sums need no lock and have one order.
+GradientSchedule schedule_mask_gradients(const Problem& problem, int available_threads) {
+  const Rows& mask = problem.attn_mask.values;
+  const int64_t sequences = problem.sequences, heads = problem.k.heads;
+  const bool sequences_share = !problem.packed() && mask.pages == 1, heads_share = mask.heads == 1;
+  GradientSchedule schedule;
+  schedule.chain = larger<int64_t>((sequences_share ? sequences : 1) * (heads_share ? heads : 1), 1);
+  schedule.threads = static_cast<int>(clamped<int64_t>(sequences * heads / schedule.chain, 1, available_threads));
+  for (int64_t task = 0; task < sequences * heads; ++task) {
+    const auto index = static_cast<int32_t>(sequences_share ? task % sequences : task / heads);
+    const auto head = static_cast<int32_t>(sequences_share ? task / sequences : task % heads);
+    schedule.tasks.push_back(whole_head(problem, resolve_sequence(problem, index), head));
+    schedule.most_keys = larger(schedule.most_keys, schedule.tasks.back().keys.size());
   }
   return schedule;
 }
@@ -128,7 +154,8 @@ const SplitUnit& Schedule::owner_of(int64_t chunk_task) const {
 int64_t Schedule::rows_of(const Sequence& sequence) const { return int64_t{sequence.q_len} * problem_.group_size(); }
 
 int64_t Schedule::blocks_of(const Cut& cut) const {
-  return rows_of(cut.sequence) / cut.run * divide_up<int64_t>(cut.run, cut.head_rows);
+  const int64_t rows = rows_of(cut.sequence), head_rows = cut.head_rows;
+  return rows / cut.run * divide_up(cut.run, head_rows) + divide_up(rows % cut.run, head_rows);
 }
 
 int64_t Schedule::units_of(const Cut& cut) const { return blocks_of(cut) * divide_up(problem_.k.heads, cut.heads); }
@@ -140,17 +167,19 @@ Unit Schedule::unit_of(const Cut& cut, int64_t index) const {
   const auto blocks_of_a_run = larger<int64_t>(divide_up<int64_t>(cut.run, cut.head_rows), 1);
   const auto head = static_cast<int32_t>(index / blocks * cut.heads);
   const int64_t block = blocks - 1 - index % blocks, row_in_run = block % blocks_of_a_run * cut.head_rows;
+  const int64_t first_row = block / blocks_of_a_run * cut.run + row_in_run;
+  const int64_t rows_left = smaller(cut.run - row_in_run, rows_of(cut.sequence) - first_row);
   return {.sequence = cut.sequence,
           .kv_heads = {head, head + smaller(cut.heads, problem_.k.heads - head)},
-          .first_row = block / blocks_of_a_run * cut.run + row_in_run,
-          .head_rows = static_cast<int32_t>(smaller<int64_t>(cut.head_rows, cut.run - row_in_run)),
+          .first_row = first_row,
+          .head_rows = static_cast<int32_t>(smaller<int64_t>(cut.head_rows, rows_left)),
           .narrow = cut.run <= kNarrowRows};
 }
 
 // Makes units as large as `share` allows. A sequence of few rows is cut by keys first, which repeats no reading.
 void Schedule::add(const Sequence& sequence, double share) {
-  const int64_t rows = rows_of_a_run(problem_, sequence);
-  const Range chunks = Chunks::covering(places_in_use(problem_, sequence));
+  const int64_t rows = run_rows(problem_, sequence);
+  const Range chunks = Chunks::covering(numbers_in_use(problem_, sequence));
   constexpr int32_t kMostSplitChunks = 160;  // About seven million keys. Each chunk holds a partial result.
   const bool splits = rows_of(sequence) <= kFewRows && chunks.size() > 1 && chunks.size() <= kMostSplitChunks;
   const double heads_in_share = share * (splits ? chunks.size() : 1) / cost_of(problem_, sequence, rows);

@@ -38,7 +38,7 @@ class Schedule {
   // One sequence's units.
   struct Cut {
     Sequence sequence;
-    int64_t run = 1;        // Its rows_of_a_run.
+    int64_t run = 1;        // Its run_rows.
     int32_t heads = 1;      // Of a unit.
     int32_t head_rows = 0;  // Likewise.
     double cost = 0;        // Likewise.
@@ -64,9 +64,12 @@ class Schedule {
 struct GradientSchedule {
   int threads = 1;
   std::vector<GradientTask> tasks;  // Whole heads, the longer ones first, and then the parts of the others.
+  int64_t chain = 1;                // So many neighbouring tasks run in order on one thread.
   int32_t most_keys = 0;            // Of a task that wants dk and dv.
 };
 
 GradientSchedule schedule_gradients(const Problem& problem, int available_threads);
+// For a call that wants attn_mask's gradient.
+GradientSchedule schedule_mask_gradients(const Problem& problem, int available_threads);
 
 }  // namespace harken::cpu

@@ -62,7 +62,7 @@ struct ScoreRow {
     }
   }
 
-  void add_alibi(float slope, TileKeys tile, int32_t position) const {
+  void add_alibi(float slope, const TileKeys& tile, int32_t position) const {
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
       const Floats distance = absolute(tile.distances_from(position, key));
       store(scores + key, multiply_add(distance, splat(-slope), load(scores + key)));
@@ -77,6 +77,14 @@ struct ScoreRow {
     for (int32_t key = span.begin; key < smaller(visible.begin, span.end); key += kLanes) mask(key);
     if (visible.end >= span.end) return;
     for (int32_t key = larger(round_down(visible.end, kLanes), span.begin); key < span.end; key += kLanes) mask(key);
+  }
+
+  // The same by the keys that a tile of blocks names.
+  void hide_all_but(Range visible, const int32_t* named) const {
+    for (int32_t key = span.begin; key < span.end; key += kLanes) {
+      const auto keys = load<Vector<int32_t, kLanes>>(named + key);
+      store(scores + key, (keys >= visible.begin) & (keys < visible.end) ? load(scores + key) : splat(-kInfinity));
+    }
   }
 
   // Passes over NaN, which reaches the result through its weight.
@@ -100,7 +108,7 @@ struct ScoreRow {
   }
 
   // Zeroes what dropout drops.
-  void drop(RowMask mask, TileKeys tile) const {
+  void drop(RowMask mask, const TileKeys& tile) const {
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
       store(scores + key, mask.keeps(tile.numbers(key)) ? load(scores + key) : Floats{});
     }

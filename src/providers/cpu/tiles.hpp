@@ -29,6 +29,8 @@ inline Range within_tile(Range keys, int64_t start) {
 struct TileKeys {
   int64_t start;
   const int32_t* listed;  // Null, or kTileKeys of them.
+  const int32_t* named;   // Null but for blocks: the same, with kNoKey for the holes.
+  Range filled;           // The part that has keys to walk.
 
   int64_t operator[](int32_t index) const { return listed != nullptr ? listed[index] : start + index; }
 
@@ -55,7 +57,7 @@ class TileRows {
       : tensor_(tensor), table_(table), unit_(unit), read_columns_(round_up(tensor.columns, multiple)) {}
 
   // The rest of a panel repeats its nearest key, which is then masked: other memory and table entries are never read.
-  void locate(TileKeys tile, Range keys) {
+  void locate(const TileKeys& tile, Range keys) {
     keys_ = keys;
     const Sequence& sequence = unit_.sequence;
     for (int32_t key = keys.begin; key < keys.end;) {

@@ -9,6 +9,7 @@
 #include "core/interrupt.hpp"
 #include "core/key_list.hpp"
 #include "core/training.hpp"
+#include "core/visibility.hpp"
 
 namespace harken::cpu {
 
@@ -23,8 +24,26 @@ inline constexpr int kFewRows = 128;    // The most rows of a unit that has seve
 // to key 8,192 and then double with each doubling of the position, up to 65,536 keys.
 using Chunks = Chunking<9, 3>;
 
+// Whether the keys that a unit's rows see move right from row to row, with no hidden key between a row's first and
+// last.
+[[gnu::always_inline]] inline bool is_band(const Problem& problem) {
+  return !problem.key_ranges.given && !problem.attn_mask.given() && !problem.has_index_blocks();
+}
+
+// Those that one list can name.
+[[gnu::always_inline]] inline int32_t listed_keys(const Problem& problem) {
+  return problem.key_indices.places() * problem.index_block.keys;
+}
+
+// As rows_of_a_run, where a list may serve several queries. The sequence's last run may then be shorter.
+[[gnu::always_inline]] inline int64_t run_rows(const Problem& problem, const Sequence& sequence) {
+  const int64_t rows = rows_of_a_run(problem, sequence);
+  const bool joins_queries = problem.indexed() && rows == problem.group_size();
+  return joins_queries ? rows * clamped(sequence.q_len, 1, problem.index_block.queries) : rows;
+}
+
 // The same rows of some KV heads of one sequence. Row r is head r % group_size of the group, at query r / group_size.
-// They lie within one run (see rows_of_a_run), so with key_indices they have one list.
+// They lie within one run (see run_rows), so with key_indices they have one list.
 struct Unit {
   Sequence sequence;
   Range kv_heads;

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "core/key_list.hpp"
 #include "core/training.hpp"
+#include "core/visibility.hpp"
 #include "providers/reference/rows.hpp"
 
 namespace harken::reference {
@@ -64,6 +64,8 @@ class KeysAndValues {
     const RowMask mask = dropout_.active() ? RowMask(dropout_, sequence_.index, head, i) : RowMask();
     std::vector<Score> scores;
     for (const int64_t j : visible_keys(i, head)) {
+      const double bias = bias_of(i, head, j);
+      if (bias == kMinusInfinity) continue;
       double product = dot(query.first(problem_.q.columns), key(j));
       if (problem_.has_qv()) product += dot(query.last(problem_.v.columns), value(j));
       Score score{j, problem_.scale * product, problem_.scale, 0};
@@ -72,7 +74,7 @@ class KeysAndValues {
         score.value = problem_.softcap * squeezed;
         score.derivative *= 1 - squeezed * squeezed;
       }
-      score.value -= slope * static_cast<double>(std::abs(distance(i, j)));
+      score.value += bias - slope * static_cast<double>(std::abs(distance(i, j)));
       if (mask.keeps(static_cast<uint32_t>(j))) score.gain = 1 / (1 - double{dropout_.probability});
       scores.push_back(score);
     }
@@ -84,18 +86,36 @@ class KeysAndValues {
   int64_t distance(int64_t i, int64_t j) const { return j - (i + sequence_.k_len - sequence_.q_len); }
   int64_t first_visible(int64_t i) const { return std::max<int64_t>(-problem_.window.left - distance(i, 0), 0); }
 
+  // What attn_mask adds to a score.
+  double bias_of(int32_t i, int32_t head, int64_t j) const {
+    const AttnMask& mask = problem_.attn_mask;
+    const AttnMaskRow row(problem_, mask.values, sequence_, i, head);
+    if (!mask.given() || !row.covers(j)) return 0;
+    if (mask.dtype != HARKEN_BOOL) return load(mask.values.data, mask.dtype, row.offset(j));
+    return static_cast<const uint8_t*>(mask.values.data)[row.offset(j)] != 0 ? 0 : kMinusInfinity;
+  }
+
+  // By every rule but attn_mask.
   std::vector<int64_t> visible_keys(int32_t i, int32_t head) const {
-    const auto is_visible = [&](int64_t j) {
-      return j >= first_visible(i) && j < sequence_.k_len && distance(i, j) <= problem_.window.right;
-    };
+    int64_t first = first_visible(i), end = sequence_.k_len;
+    if (problem_.key_ranges.given) {
+      first = std::max(first, problem_.key_ranges.at(sequence_.q_page, sequence_.q_begin + i, 0));
+      end = std::min(end, problem_.key_ranges.at(sequence_.q_page, sequence_.q_begin + i, 1));
+    }
+    const auto is_visible = [&](int64_t j) { return j >= first && j < end && distance(i, j) <= problem_.window.right; };
     std::vector<int64_t> keys;
     if (problem_.indexed()) {
-      const KeyList list(problem_, sequence_, i, head);
+      const int64_t size = problem_.index_block.keys;
+      const BlockList list(problem_, sequence_, i, head);
       for (int32_t place = 0; place < list.places(); ++place) {
-        if (is_visible(list.entry(place))) keys.push_back(list.entry(place));
+        const int64_t block = list.entry(place);
+        if (block < 0 || block >= end) continue;
+        for (int64_t j = block * size; j < std::min((block + 1) * size, end); ++j) {
+          if (is_visible(j)) keys.push_back(j);
+        }
       }
     } else {
-      for (int64_t j = first_visible(i); is_visible(j); ++j) keys.push_back(j);
+      for (int64_t j = first; is_visible(j); ++j) keys.push_back(j);
     }
     return keys;
   }
@@ -103,8 +123,9 @@ class KeysAndValues {
   // In ascending order. No other key is read, as its table entry may hold anything.
   std::vector<int64_t> keys_in_use(int32_t kv_head) const {
     if (!problem_.indexed()) {
-      std::vector<int64_t> keys(sequence_.q_len > 0 ? sequence_.k_len - first_visible(0) : 0);
-      std::iota(keys.begin(), keys.end(), first_visible(0));
+      const Range seen = keys_seen_by(problem_, sequence_, {0, sequence_.q_len});
+      std::vector<int64_t> keys(seen.size());
+      std::iota(keys.begin(), keys.end(), seen.begin);
       return keys;
     }
     std::set<int64_t> keys;
