@@ -22,7 +22,7 @@ H100 = timing.Peak(790e12, 3e12)
 
 def test_operations_and_bytes_match_the_records():
     recorded = records.load()
-    suites = selection.suites() | selection.suites("mla-workloads.json")
+    suites = selection.suites() | selection.suites("mla-workloads.json") | selection.suites("masks-workloads.json")
     workloads = [case for suite in suites.values() for case in suite]
     assert [case.name for case in workloads] == list(recorded)
     for case in workloads:

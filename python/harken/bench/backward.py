@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import torch
 
+from harken.bench import masks
 from harken.bench.inputs import Inputs, WrongOutputError
 from harken.bench.timing import Call
 from harken.check.accuracy import EPSILON
@@ -38,7 +39,9 @@ class GradientSample:
         for sequence, head in sorted(chosen):
             queries = slice(*q_starts[sequence : sequence + 2]), slice(head * group, (head + 1) * group)
             keys = slice(*k_starts[sequence : sequence + 2]), head
-            gradients = _differentiate(q[queries], k[keys], v[keys], dout[queries], case.bounds)
+            rows = torch.arange(inputs.max_q, device=q.device)
+            biases = masks.biases(case, inputs.masks, rows, queries[1]) if inputs.masks else q.new_zeros(1, 1, 1)
+            gradients = _differentiate(q[queries], k[keys], v[keys], dout[queries], case.bounds, biases)
             self._parts.append(((queries, keys, keys), gradients))
 
     def check(self, pieces: Sequence[torch.Tensor]) -> None:
@@ -55,15 +58,15 @@ class GradientSample:
 
 
 def _differentiate(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dout: torch.Tensor, bounds: tuple[int, int]
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dout: torch.Tensor, bounds: tuple[int, int], biases: torch.Tensor
 ) -> list[torch.Tensor]:
     """For one sequence and KV head: q and dout are [Sq, group, D], and k and v [Sk, D]."""
     q, k, v, dout = (x.double() for x in (q, k, v, dout))
     offsets = torch.arange(len(k), device=k.device) - torch.arange(len(k) - len(q), len(k), device=k.device)[:, None]
     hidden, scale = (offsets < -bounds[0]) | (offsets > bounds[1]), q.shape[-1] ** -0.5
     dq, dk, dv = map(torch.zeros_like, (q, k, v))
-    for head in range(q.shape[1]):
-        weights = (q[:, head] @ k.T * scale).masked_fill_(hidden, -torch.inf).softmax(-1).nan_to_num_()
+    for head, bias in enumerate(biases.expand(q.shape[1], -1, -1)):
+        weights = (q[:, head] @ k.T * scale).add_(bias).masked_fill_(hidden, -torch.inf).softmax(-1).nan_to_num_()
         dweights = dout[:, head] @ v.T
         dscores = weights * (dweights - (weights * dweights).sum(-1, keepdim=True)) * scale
         dq[:, head] = dscores @ k

@@ -11,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from harken import Unsupported
-from harken.bench.cases import NO_WINDOW, Case
+from harken.bench import masks
+from harken.bench.cases import NO_WINDOW
 from harken.bench.inputs import Inputs
 from harken.bench.timing import Call
 
@@ -22,13 +23,13 @@ Keys = Callable[[], list[torch.Tensor]]  # K and V as [B, Hkv, Sk, D].
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # On [B, H, S, D].
 
 
-def _attention(case: Case, q_lens: list[int], k_lens: list[int]) -> Attend:
+def _attention(inputs: Inputs, q_lens: list[int], k_lens: list[int]) -> Attend:
     """For a batch of these lengths, padded at the end."""
-    max_q, max_k = max(q_lens), max(k_lens)
+    case, max_q, max_k = inputs.case, max(q_lens), max(k_lens)
     packs_gqa = max_q == 1  # A group's heads become the rows of one head, so that its keys are read once.
     is_causal = case.causal and case.window == NO_WINDOW and q_lens == k_lens and not packs_gqa
     sees_all = case.window == NO_WINDOW and (max_q == 1 or not case.causal)
-    mask = None
+    mask = masks.biases(case, inputs.masks, torch.arange(max_q))[None] if inputs.masks else None
     if not is_causal and not (sees_all and min(k_lens) == max_k):
         keys, lengths = torch.arange(max_k), torch.tensor([q_lens, k_lens])[:, :, None, None, None]
         visible = keys < lengths[1]
@@ -96,7 +97,7 @@ def _way(inputs: Inputs, batches: list[slice], keys: list[Keys]) -> Call:
     q_lens, k_lens = list(case.q_lens), list(case.k_lens)
     sequences = _sequences(inputs.q, q_lens)
     steps = [
-        (_attention(case, q_lens[batch], k_lens[batch]), _head_major(sequences[batch]), batch_keys)
+        (_attention(inputs, q_lens[batch], k_lens[batch]), _head_major(sequences[batch]), batch_keys)
         for batch, batch_keys in zip(batches, keys, strict=True)
     ]
 
@@ -121,7 +122,7 @@ def _backward_way(inputs: Inputs, batches: list[slice]) -> Call:
     leaves = [tensor.requires_grad_() for tensor in (*q, *k, *v)]
     with torch.enable_grad():
         outs = [
-            _attention(case, q_lens[batch], k_lens[batch])(*qkv) for batch, *qkv in zip(batches, q, k, v, strict=True)
+            _attention(inputs, q_lens[batch], k_lens[batch])(*qkv) for batch, *qkv in zip(batches, q, k, v, strict=True)
         ]
 
     def call() -> list[torch.Tensor]:

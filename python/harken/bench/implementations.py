@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import harken
 from harken import InvalidArgument, Unsupported
-from harken.bench import backward, cpu_sdpa
+from harken.bench import backward, cpu_sdpa, masks
 from harken.bench.cases import NO_WINDOW, Case
 from harken.bench.inputs import Inputs
 from harken.bench.results import HARKEN, describe_error, is_harken
@@ -65,7 +65,7 @@ def _flash_module(name: str) -> Implementation:
 
 
 def _harken(inputs: Inputs, **options: Any) -> Call:
-    options |= inputs.modifiers | inputs.descales
+    options |= inputs.modifiers | inputs.descales | inputs.masks
     if inputs.key_indices is not None:
         options["key_indices"] = inputs.key_indices
     if "q_descale" in options:
@@ -103,11 +103,13 @@ def _harken_wide(inputs: Inputs) -> Call:
 def _cudnn(inputs: Inputs) -> Call:
     q, k, v = _head_major(inputs)
     _require_top_left_mask(inputs)
+    if (bias := inputs.masks.get("attn_mask")) is None and inputs.masks:
+        raise Unsupported("it is called with no other mask than a tensor")
 
     def call() -> torch.Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             out = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=inputs.case.causal, enable_gqa=q.shape[1] != k.shape[1]
+                q, k, v, bias, is_causal=inputs.case.causal, enable_gqa=q.shape[1] != k.shape[1]
             )
         return out.transpose(1, 2)
 
@@ -119,6 +121,8 @@ def _sdpa(inputs: Inputs) -> Call:
         raise Unsupported("it needs one head size for q and v, and on a GPU at most 256")
     if not inputs.q.is_cuda:
         return cpu_sdpa.fastest(inputs)
+    if inputs.masks:
+        raise Unsupported("on a GPU its flash backend takes no mask")
     # The operator under SDPA's flash backend: unlike SDPA it packs, has windows and aligns its masks bottom right.
     case = inputs.case
     offsets = (None, None) if case.layout == "dense" else (inputs.cu_seqlens_q, inputs.cu_seqlens_k)
@@ -134,6 +138,27 @@ def _sdpa(inputs: Inputs) -> Call:
     return lambda: forward()[0]
 
 
+def _flex_options(inputs: Inputs) -> dict[str, Any]:
+    """For a case with a `mask`."""
+    from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+    given = inputs.masks
+    if "key_indices" in given:
+        table, size = masks.block_table(inputs.case, given), given["index_block_size"][0]
+        lists, counts = table.int().argsort(descending=True, stable=True).int()[None], table.sum(-1).int()[None]
+        blocks = BlockMask.from_kv_blocks(
+            torch.zeros_like(counts), lists, counts, lists, size, lambda _b, h, i, j: table[h, i // size, j // size]
+        )
+        return {"block_mask": blocks}
+    if "key_ranges" in given:
+        first, end = (side.contiguous() for side in given["key_ranges"][0].unbind(-1))
+        extent: Any = None, None, inputs.max_q, inputs.max_k, inputs.q.device
+        return {"block_mask": create_block_mask(lambda _b, _h, i, j: (first[i] <= j) & (j < end[i]), *extent)}
+    bias = masks.biases(inputs.case, given, torch.arange(inputs.max_q, device=inputs.q.device))
+    bias = bias.expand(inputs.case.heads_q, -1, -1)
+    return {"score_mod": lambda score, _b, h, i, j: score + bias[h, i, j]}
+
+
 def _flex_attention(inputs: Inputs) -> Call:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -146,9 +171,10 @@ def _flex_attention(inputs: Inputs) -> Call:
 
     masked = inputs.case.causal or inputs.case.window != NO_WINDOW
     mask = create_block_mask(visible, None, None, inputs.max_q, inputs.max_k, q.device) if masked else None
+    options = _flex_options(inputs) if inputs.masks else {"block_mask": mask}
     torch.compiler.reset()  # Each case is compiled anew, and PyTorch limits recompilations.
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2)
+    return lambda: compiled(q, k, v, **options, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2)
 
 
 def _triton_tutorial(variant: str) -> Implementation:
@@ -184,6 +210,7 @@ LOADERS: dict[str, Callable[[], Implementation]] = {
 }
 VARIANTS = [name for name in LOADERS if is_harken(name) and name != HARKEN]
 ONLY_IF_NAMED = (*VARIANTS, "sdpa_unpaged")
+TAKE_MASKS = ("cudnn", "sdpa", "flex_attention")
 ON_THE_CPU = (HARKEN, "sdpa", *ONLY_IF_NAMED)
 
 

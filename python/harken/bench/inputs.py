@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harken.bench import masks
 from harken.bench.cases import Case
 from harken.check.accuracy import FP8_PRODUCTS, Expected, worst_out_share
 
@@ -78,6 +79,7 @@ class Inputs:
             shapes = [(q_len, k_len - q_len + 1) for q_len, k_len in zip(case.q_lens, case.k_lens, strict=True)]
             picked = [torch.rand(shape, generator=generator, device=device).topk(case.topk).indices for shape in shapes]
             self.key_indices = torch.cat(picked).int().view(*self.q.shape[:-2], 1, case.topk)
+        self.masks = masks.arguments(case, generator)
         if case.backward:
             self.dout = normal(*self.out_shape)
 
@@ -165,6 +167,9 @@ def _attend(
     if softcap := modifiers.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
     masked = scores.masked_fill(hidden, -torch.inf)
+    if inputs.masks:
+        biases = masks.biases(inputs.case, inputs.masks, rows % inputs.max_q).expand(q.shape[1], -1, -1)
+        masked += biases.transpose(0, 1).reshape(masked.shape)
     if "alibi_slopes" in modifiers:
         masked -= modifiers["alibi_slopes"].view(per_head) * offsets.abs()
     lse = masked.logsumexp(-1, keepdim=True)

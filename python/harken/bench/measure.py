@@ -7,7 +7,7 @@ import torch
 from harken import Unsupported
 from harken.bench.backward import GradientSample
 from harken.bench.cases import Case
-from harken.bench.implementations import Implementation, prepared
+from harken.bench.implementations import TAKE_MASKS, Implementation, prepared
 from harken.bench.inputs import Inputs, Sample, WrongOutputError
 from harken.bench.results import Latency, Result, Status, describe_error, is_harken
 from harken.bench.timing import PEAK_MARGIN, Call, Clock, Peak
@@ -28,6 +28,8 @@ def measure(case: Case, implementations: Mapping[str, Implementation], clock: Cl
                     raise Unsupported("no peer is called with FP8 tensors")
                 if (case.mla or case.topk) and not is_harken(name):
                     raise Unsupported("no peer is called with a latent cache or with key_indices")
+                if case.mask and not is_harken(name) and name not in TAKE_MASKS:
+                    raise Unsupported("it is not called with masks")
                 replays[name] = _checked_replay(prepared(prepare, inputs), sample, clock)
             except Exception as error:  # One implementation's failure must not cost the others their times.
                 results[name] = _refusal(case, name, error)

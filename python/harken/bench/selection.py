@@ -7,13 +7,14 @@ from importlib.resources import files
 
 from harken import InvalidArgument
 from harken.bench import random_suite
-from harken.bench.cases import ELEMENT_BYTES, Case
+from harken.bench.cases import ELEMENT_BYTES, Case, Mask
 
 
 def suites(file: str = "workloads.json") -> dict[str, list[Case]]:
     by_name: dict[str, list[Case]] = {}
     for entry in json.loads((files("harken.bench") / file).read_text()):
-        by_name.setdefault(entry["suite"], []).append(Case(**entry | {"window": tuple(entry["window"])}))
+        entry |= {"window": tuple(entry["window"]), "mask": Mask(**entry["mask"]) if "mask" in entry else None}
+        by_name.setdefault(entry["suite"], []).append(Case(**entry))
     return by_name
 
 
@@ -38,7 +39,8 @@ def select(
     for_gpus, for_cpus = suites(), suites("cpu-workloads.json")
     fp8 = [replace(x, name=f"{x.name}-fp8", suite="cpu-decode-fp8", kv_dtype="fp8") for x in for_cpus["cpu-decode"]]
     for_cpus["cpu-decode-fp8"] = fp8
-    known = for_gpus | suites("fp8-workloads.json") | suites("mla-workloads.json") | random_suite.suites() | for_cpus
+    known = for_gpus | suites("fp8-workloads.json") | suites("mla-workloads.json") | suites("masks-workloads.json")
+    known |= random_suite.suites() | for_cpus
     if causal and not shapes:
         raise InvalidArgument("--causal applies to --shape; a suite sets its own masks")
     for option, names, expected in (("--suite", suite_names, known), ("--dtype", dtypes, ELEMENT_BYTES)):
