@@ -22,8 +22,8 @@ H100 = timing.Peak(790e12, 3e12)
 
 def test_operations_and_bytes_match_the_records():
     recorded = records.load()
-    suites = selection.suites() | selection.suites("mla-workloads.json") | selection.suites("masks-workloads.json")
-    workloads = [case for suite in suites.values() for case in suite]
+    files = [f"{kind}workloads.json" for kind in ("", "fp8-", "mla-", "masks-")]
+    workloads = [case for file in files for suite in selection.suites(file).values() for case in suite]
     assert [case.name for case in workloads] == list(recorded)
     for case in workloads:
         assert case.operations / 1e9 == pytest.approx(float(recorded[case.name]["gflop"]), abs=0.006)

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from harken.bench.results import Latency, Result, Status
 
-FILES = ("h100-peers.csv", "h100-mla-peers.csv", "h100-masks-peers.csv")
+FILES = ("h100-peers.csv", "h100-fp8-peers.csv", "h100-mla-peers.csv", "h100-masks-peers.csv")
 # Those whose times stand in, and their columns in the records.
 PEERS = {
     "flash_attn_3": "fa3_us",
