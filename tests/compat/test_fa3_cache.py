@@ -184,8 +184,6 @@ def test_hints_change_no_bit(fa3, device):
     assert (metadata.dtype, metadata.device, metadata.ndim) == (torch.int32, call["q"].device, 1)
     hinted = fa3.flash_attn_with_kvcache(**call, scheduler_metadata=metadata, num_splits=5, pack_gqa=True, sm_margin=8)
     assert torch.equal(hinted, fa3.flash_attn_with_kvcache(**call))
-    with pytest.raises(harken.Unsupported, match="attention_chunk"):
-        fa3.get_scheduler_metadata(*sizes, attention_chunk=8)
 
 
 @pytest.mark.parametrize("features", [[], FEATURES])

@@ -117,13 +117,13 @@ def test_a_row_without_keys_is_zero_and_its_lse_is_minus_infinity(fa3, device):
 
 
 @pytest.mark.parametrize("function", list(SIGNATURES)[:4])
-def test_what_harken_lacks_is_refused_by_name(fa3, function):
+def test_a_negative_chunk_is_refused(fa3, function):
     x, starts = torch.zeros(1, 4, 2, 8), torch.tensor([0, 4])
     calls = {"flash_attn_qkvpacked_func": lambda x: [torch.stack([x] * 3, 2)]}
     calls["flash_attn_varlen_func"] = lambda x: [x[0], x[0], x[0], starts, starts, 4, 4]
     arguments = calls.get(function, lambda x: [x] * 3)
-    with pytest.raises(harken.Unsupported, match=r"^attention_chunk is"):
-        getattr(fa3, function)(*arguments(x), attention_chunk=2)
+    with pytest.raises(harken.InvalidArgument, match=r"^attention_chunk is"):
+        getattr(fa3, function)(*arguments(x), attention_chunk=-2)
 
 
 @MODES

@@ -8,7 +8,8 @@ from torch import Tensor
 
 import harken
 from flash_attn_3._checks import FLOATS, FLOATS_OR_FP8, INTEGERS, faults, require
-from flash_attn_3._layouts import laid_out_as, packed, packed_qv
+from flash_attn_3._chunks import dense_chunks, packed_chunks
+from flash_attn_3._layouts import laid_out_as, packed, packed_qv, places
 from harken import InvalidArgument, Unsupported
 
 
@@ -41,6 +42,7 @@ class CacheCall:
     max_seqlen_q: int | None
     rotary_seqlens: Tensor | None
     rotary_interleaved: bool
+    attention_chunk: int
     options: dict[str, Any]
 
     def run(self) -> Any:
@@ -68,9 +70,13 @@ class CacheCall:
             table, rows = self._table(self.q.shape[0]), None
         if self.rotary_cos is not None and not self._queries_advance():
             options = {**options, "window_size": (-1, -1)}
+        if self.attention_chunk:
+            options = {**options, **dense_chunks(self.attention_chunk, self.q, self._keys())}
+            if options["window_size"][0] < 0:  # This hides no more, and makes RoPE advance the queries.
+                options["window_size"] = self.attention_chunk - 1, options["window_size"][1]
         tensors = self.q, self.k_cache, self.v_cache, self.k, self.v, self.rotary_cos, self.rotary_sin
-        places = self.cache_seqlens, rows, self.cache_leftpad, table
-        return harken.flash_attn_with_kvcache(*tensors, *places, rotary_interleaved=self.rotary_interleaved, **options)
+        where = self.cache_seqlens, rows, self.cache_leftpad, table
+        return harken.flash_attn_with_kvcache(*tensors, *where, rotary_interleaved=self.rotary_interleaved, **options)
 
     def _in_steps(self) -> Any:
         q, q_starts = packed("q", self.q, "cu_seqlens_q", self.cu_seqlens_q, self.q)
@@ -100,6 +106,7 @@ class CacheCall:
         if faulty is not None:  # A negative length makes harken answer NaN for that request alone.
             lengths = lengths.masked_fill(faulty, -1)
         options = {**self.options, "block_table": table, "seqused_k": lengths, "qv": packed_qv(self.qv, self.q)}
+        options = {**options, **packed_chunks(self.attention_chunk, q, q_starts, lengths)}
         result = harken.flash_attn_varlen_func(q, caches[0], caches[1], q_starts, None, max_q, capacity, **options)
         return laid_out_as(self.q, result)
 
@@ -120,7 +127,7 @@ class CacheCall:
         found = faults(disordered, "cu_seqlens_k_new is negative, decreases or passes the end of k").any()
         found = found | faults(full, "cache_seqlens leaves no room in the cache for its new keys")
         faulty = found if faulty is None else faulty | found
-        request, place = _places(starts, k.shape[0])
+        request, place = places(starts, k.shape[0])
 
         if self.rotary_cos is not None or self.rotary_sin is not None:
             cos = require("rotary_cos", self.rotary_cos, ("positions", "pairs"), FLOATS, q)
@@ -129,7 +136,7 @@ class CacheCall:
                 raise InvalidArgument(f"rotary_cos has {cos.shape[1]} pairs; expected at most half of the head size")
             first = before if self.rotary_seqlens is None else self.rotary_seqlens
             first = self._integers("rotary_seqlens", first, before.shape[0])
-            (q_request, q_place), q_rows = _places(q_starts, q.shape[0]), q_starts.diff()
+            (q_request, q_place), q_rows = places(q_starts, q.shape[0]), q_starts.diff()
             if not self._queries_advance():
                 q_place, q_rows = torch.zeros_like(q_place), q_rows.clamp(max=1)
             outside = is_real & ((first < 0) | (first + new.maximum(q_rows) > cos.shape[0]))
@@ -152,6 +159,15 @@ class CacheCall:
     def _capacity(self) -> int:
         return self.k_cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[-1])
 
+    def _keys(self) -> Any:
+        """How many each request attends to, where q and k are dense."""
+        keys: Any = self._capacity() if self.cache_seqlens is None else self.cache_seqlens
+        if isinstance(keys, Tensor) and keys.ndim > 0:
+            keys = self._integers("cache_seqlens", keys, self.q.shape[0])
+        if self.cache_leftpad is not None:
+            keys = keys - self._integers("cache_leftpad", self.cache_leftpad, self.q.shape[0])
+        return keys + (0 if self.k is None else self.k.shape[1])
+
     def _max_q(self) -> int:
         if self.cu_seqlens_q is None:
             return self.q.shape[1]
@@ -173,14 +189,8 @@ class CacheCall:
     def _queries_advance(self) -> bool:
         """Whether RoPE gives each query its own position. Unlike harken, FA3 counts no window that can hide nothing."""
         left, right = self.options["window_size"]
-        return bool(self.options["causal"] or 0 <= left < self._capacity() - 1 or 0 <= right < self._max_q() - 1)
-
-
-def _places(starts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Each packed row's request, and its distance from that request's first row. Padding joins the nearest request."""
-    row = torch.arange(rows, device=starts.device)
-    request = torch.searchsorted(starts[1:-1].contiguous(), row, right=True)
-    return request, row - starts[request]
+        has_window = 0 <= left < self._capacity() - 1 or 0 <= right < self._max_q() - 1
+        return bool(self.options["causal"] or self.attention_chunk or has_window)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:

@@ -5,17 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harken import InvalidArgument, Unsupported
+from harken import InvalidArgument
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 FLOATS_OR_FP8 = *FLOATS, torch.float8_e4m3fn, torch.float8_e5m2
 INTEGERS = torch.int32, torch.int64
-
-
-def refuse_missing(attention_chunk: int) -> None:
-    """What FlashAttention-3 computes and harken does not."""
-    if attention_chunk:
-        raise Unsupported(f"attention_chunk is {attention_chunk}, but harken has no such option; expected 0")
 
 
 def require(name: str, x: Any, sizes: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], like: Tensor) -> Tensor:

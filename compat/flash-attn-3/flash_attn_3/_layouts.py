@@ -22,6 +22,13 @@ def packed_qv(qv: Tensor | None, q: Tensor) -> Tensor | None:
     return None if qv is None else require("qv", qv, (*q.shape[:-1], "Dv"), (q.dtype,), q).flatten(0, -3)
 
 
+def places(starts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Each packed row's request, and its distance from that request's first row. Padding joins the nearest request."""
+    row = torch.arange(rows, device=starts.device)
+    request = torch.searchsorted(starts[1:-1].contiguous(), row, right=True)
+    return request, row - starts[request]
+
+
 def laid_out_as(q: Tensor, result: Any) -> Any:
     """A packed call's out, or its (out, lse), made dense again if q is."""
     if q.ndim == 3:

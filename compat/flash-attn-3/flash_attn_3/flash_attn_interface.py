@@ -11,7 +11,8 @@ from torch import Tensor
 
 import harken
 from flash_attn_3._cache import CacheCall
-from flash_attn_3._checks import FLOATS, FLOATS_OR_FP8, refuse_missing, require
+from flash_attn_3._checks import FLOATS, FLOATS_OR_FP8, INTEGERS, require
+from flash_attn_3._chunks import dense_chunks, packed_chunks, used
 from flash_attn_3._layouts import laid_out_as, packed, packed_qv
 from harken import InvalidArgument
 
@@ -36,8 +37,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`harken.flash_attn_func`. With `return_attn_probs` it returns (out, lse), and lse is [B, Hq, Sq]."""
-    refuse_missing(attention_chunk)
     options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
+    if attention_chunk:
+        options = {**options, **dense_chunks(attention_chunk, q, k.shape[1])}
     return harken.flash_attn_func(q, k, v, qv=qv, deterministic=deterministic, **options)
 
 
@@ -57,8 +59,9 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on the slices of qkv, which is [B, S, 3, H, D] or [B, S, num_heads_q + 2 * Hkv, D]."""
-    refuse_missing(attention_chunk)
     options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
+    if attention_chunk:
+        options = {**options, **dense_chunks(attention_chunk, qkv, qkv.shape[1])}
     if qkv.ndim != 4:
         if qkv.ndim == 5 and num_heads_q not in (None, qkv.shape[3]):
             raise InvalidArgument(f"num_heads_q is {num_heads_q}; expected None or qkv's {qkv.shape[3]}")
@@ -99,10 +102,12 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`harken.flash_attn_varlen_func`, where lse is [Hq, total_q]. A side whose `cu_seqlens` is None is dense."""
-    refuse_missing(attention_chunk)
     options = _options(softmax_scale, causal, window_size, softcap, return_attn_probs, q_descale, k_descale, v_descale)
     options = {**options, "deterministic": deterministic, "seqused_q": seqused_q, "seqused_k": seqused_k}
     if cu_seqlens_q is None and cu_seqlens_k is None:
+        if attention_chunk:
+            keys = used("seqused_k", seqused_k, k.shape[1], q.shape[0], q)
+            options = {**options, **dense_chunks(attention_chunk, q, keys, seqused_q)}
         return harken.flash_attn_func(q, k, v, qv=qv, **options)
     queries = q
     if cu_seqlens_q is None:
@@ -110,6 +115,11 @@ def flash_attn_varlen_func(
     if cu_seqlens_k is None:
         v = require("v", v, (*k.shape[:-1], "Dv"), FLOATS_OR_FP8, q).flatten(0, -3)
         (k, cu_seqlens_k), max_seqlen_k = packed("k", k, "cu_seqlens_k", None, q), k.shape[1]
+    if attention_chunk:
+        starts = require("cu_seqlens_q", cu_seqlens_q, ("B + 1",), INTEGERS, q)
+        rows = require("cu_seqlens_k", cu_seqlens_k, tuple(starts.shape), INTEGERS, q).diff()
+        keys = used("seqused_k", seqused_k, rows, rows.shape[0], q)
+        options = {**options, **packed_chunks(attention_chunk, queries, starts, keys, seqused_q)}
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return laid_out_as(q, harken.flash_attn_varlen_func(queries, k, v, *lengths, qv=packed_qv(qv, q), **options))
 
@@ -155,12 +165,11 @@ def flash_attn_with_kvcache(
         rotary_seqlens: [B]: RoPE's position for each request's first new token, if not `cache_seqlens`.
         return_softmax_lse: Return (out, lse, out_accum, lse_accum). The last two are empty, as in an unsplit call.
     """
-    refuse_missing(attention_chunk)
     tensors = q, k_cache, v_cache, k, v, qv, rotary_cos, rotary_sin
     places = cache_seqlens, cache_batch_idx, cache_leftpad, page_table
     packing = cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q
     options = _options(softmax_scale, causal, window_size, softcap, return_softmax_lse, q_descale, k_descale, v_descale)
-    call = CacheCall(*tensors, *places, *packing, rotary_seqlens, rotary_interleaved, options)
+    call = CacheCall(*tensors, *places, *packing, rotary_seqlens, rotary_interleaved, attention_chunk, options)
     result = call.run()
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
 
@@ -216,7 +225,6 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> Tensor:
     """An empty int32 tensor for `scheduler_metadata`, since harken plans nothing ahead of a call."""
-    refuse_missing(attention_chunk)
     return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 
