@@ -63,6 +63,22 @@ TEST_P(Backward, GradientsWorkedOutByHand) {
   expect(args.dk, {-0.5, 4.5});
 }
 
+TEST_P(Backward, ABiasGetsTheGradientOfItsScores) {
+  args.dattn_mask = call.filled({2}, kNan);
+  expect_backward_refused("dattn_mask needs attn_mask");
+  args.attn_mask = call.floats({1, 2}, {0, 0});
+  expect_backward_refused("dattn_mask has shape [2]; expected [1, 2]");
+  bool visible[] = {true, true};
+  args.attn_mask = Tensor(visible, HARKEN_BOOL, {2});
+  expect_backward_refused("a boolean mask has no gradient");
+
+  call.args.attn_mask = args.attn_mask = call.floats({2}, {kLog3, 0});  // It evens the weights, so out is 6.
+  call.run();
+  run();
+  expect(args.dv, {1, 1});
+  expect(args.dattn_mask, {-2, 2});
+}
+
 TEST_P(Backward, ASinkTakesItsShare) {
   call.options.learnable_sink = call.floats({1}, {std::log(4.0F)});  // It halves the weights.
   args.dsink = call.filled({1}, kNan);
