@@ -102,7 +102,7 @@ def test_a_backward_case_checks_and_times_gradients(harken_command, monkeypatch)
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--suite=dense,sparse"], "--suite is 'sparse'"),
+        (["--suite=dense,spare"], "--suite is 'spare'"),
         (["--dtype=float64"], "--dtype is 'float64'"),
         (["--suite=cpu-packed", "--case=encoder,decoder"], "--case is 'decoder'"),
         (["--shape=1,2,3"], "five integers"),
