@@ -1,17 +1,16 @@
-"""A mask is either followed exactly or refused."""
+"""A mask is followed exactly."""
 
 from itertools import product
 from typing import Any
 
 import pytest
 import torch
-import transformers
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.masking_utils import create_causal_mask
 
 import harken
-from harken.integrations.transformers import _layout, register
+from harken.integrations.transformers import _layout, _masks, register
 from integrations.models import Target, assert_matches_eager, padding_mask, random_tokens, tiny
 
 
@@ -27,17 +26,17 @@ def band(queries: int, keys: int, left: int, right: int) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries + right).triu(keys - queries - left)
 
 
-def test_every_small_mask_is_followed_or_refused() -> None:
-    followed = []
+def is_general(mask: Tensor) -> bool:
+    """Whether it needs arguments that GPU providers lack."""
+    layout = _masks.from_tensor(mask[:, None], tuple(mask.shape), None)
+    return layout.ranges is not None or layout.mask is not None
+
+
+def test_every_small_mask_is_followed() -> None:
     for bits in product([False, True], repeat=9):
         mask = torch.tensor(bits).view(1, 3, 3)
-        try:
-            seen = keys_seen(mask[:, None], (1, 3, 3))
-        except harken.Unsupported:
-            continue
-        assert torch.equal(seen, mask)
-        followed.append(mask[0].tolist())
-    assert all(band(3, 3, left, right).tolist() in followed for left, right in product(range(3), repeat=2))
+        assert torch.equal(keys_seen(mask[:, None], (1, 3, 3)), mask)
+    assert not any(is_general(band(3, 3, left, right)[None]) for left, right in product(range(3), repeat=2))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -51,13 +50,13 @@ def test_sequences_with_holes_under_one_window(seed: int, monkeypatch: pytest.Mo
         queries, keys = (torch.randperm(row.shape[axis])[: blocks.shape[axis]].sort().values for axis in (0, 1))
         row[queries[:, None], keys] = blocks
     assert torch.equal(keys_seen(mask[:, None], (2, 20, 24)), mask)
+    assert not is_general(mask)
+    bias = {"position_bias": torch.zeros(1, 2, 20, 24)}
+    assert torch.equal(keys_seen(mask[:, None], (2, 20, 24), **bias), mask)
 
     mask[tuple(torch.randint(size, ()) for size in mask.shape)] ^= True
-    try:
-        seen = keys_seen(mask[:, None], (2, 20, 24))
-    except harken.Unsupported:
-        return
-    assert torch.equal(seen, mask)
+    assert torch.equal(keys_seen(mask[:, None], (2, 20, 24)), mask)
+    assert torch.equal(keys_seen(mask[:, None], (2, 20, 24), **bias), mask)
 
 
 def test_a_long_mask_is_read_in_pieces(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -98,11 +97,6 @@ def test_a_callers_additive_mask(target: Target, hidden: float) -> None:
 CAUSAL = band(8, 8, 8, 0)[None, None]
 STARTS = torch.tensor([0, 3, 8])
 REFUSALS = {
-    "prefix": ({"attention_mask": CAUSAL | (torch.arange(8) < 3)}, "cannot express this attention mask"),
-    "tree": ({"attention_mask": CAUSAL & ~band(8, 8, 1, -1)}, "at query . of batch row 0"),
-    "bias": ({"attention_mask": torch.where(CAUSAL, 0.0, -2.0)}, "adds a bias"),
-    "learned": ({"attention_mask": torch.zeros(1, 1, 8, 8, requires_grad=True)}, "adds a bias"),
-    "heads": ({"attention_mask": torch.cat([CAUSAL, CAUSAL.mT] * 2, 1)}, "differs from head to head"),
     "integers": ({"attention_mask": CAUSAL.long()}, "dtype torch.int64"),
     "shape": ({"attention_mask": CAUSAL[..., :5]}, r"shape \[1, 1, 8, 5\]; expected \[1, 1, 8, 8\]"),
     "rank": ({"attention_mask": CAUSAL[0]}, "expected 2 or 4 dimensions"),
@@ -112,6 +106,10 @@ REFUSALS = {
         {"cu_seq_lens_q": STARTS, "cu_seq_lens_k": STARTS, "attention_mask": (torch.arange(8) > 0)[None]},
         "cannot be combined with padding",
     ),
+    "offsets_and_bias": (
+        {"cu_seq_lens_q": STARTS, "cu_seq_lens_k": STARTS, "attention_mask": torch.where(CAUSAL, 0.0, -2.0)},
+        "cannot be combined with a bias",
+    ),
 }
 
 
@@ -119,19 +117,6 @@ REFUSALS = {
 def test_refusals(options: dict[str, Any], message: str) -> None:
     with pytest.raises(harken.Error, match=message):
         tiny("llama")(random_tokens(1, 8), **options)
-
-
-def test_a_models_own_overlay_is_refused() -> None:
-    """Models with images let the tokens of an image see each other."""
-    images = torch.tensor([[-1, -1, 0, 0, 0, -1]])
-    with pytest.raises(harken.Unsupported, match="cannot express this attention mask"):
-        create_causal_mask(tiny("llama").config, torch.zeros(1, 6, 64), None, None, block_sequence_ids=images)
-
-
-def test_a_hole_inside_a_window_is_refused() -> None:
-    """The window counts the hole, so it covers fewer keys for some queries than for others."""
-    with pytest.raises(harken.Unsupported, match="padding between real tokens inside a sliding window"):
-        tiny("mistral")(random_tokens(1, 16), (torch.arange(16) != 5)[None])
 
 
 def test_a_mask_for_other_lengths_is_refused() -> None:
@@ -145,11 +130,6 @@ def test_a_batch_of_one_is_shared(queries: int, keys: int) -> None:
     q, k, v = torch.randn(queries, 2, 4, 8), torch.randn(keys, 2, 7, 8), torch.randn(keys, 2, 7, 8)
     out, _ = AttentionInterface()["harken"](torch.nn.Identity(), q, k, v, None, is_causal=False)
     torch.testing.assert_close(out.transpose(1, 2), (q @ k.mT / 8**0.5).softmax(-1) @ v)
-
-
-def test_a_position_bias_is_refused() -> None:
-    with pytest.raises(harken.Unsupported, match="T5Attention passes position_bias"):
-        transformers.AutoModel.from_config(tiny("t5").config, attn_implementation="harken").encoder(random_tokens(1, 8))
 
 
 def test_a_model_with_its_own_attention_is_refused() -> None:

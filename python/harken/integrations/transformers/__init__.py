@@ -11,7 +11,7 @@ from torch import Tensor
 import harken
 from harken import InvalidArgument, Unsupported, _arguments
 from harken._attention import Invariance
-from harken.integrations.transformers import _admission, _calls, _indexed, _masks
+from harken.integrations.transformers import _admission, _calls, _general, _indexed, _masks
 from harken.integrations.transformers._calls import NAME
 from harken.integrations.transformers._layout import Layout, Packing, Shape, Window
 
@@ -21,7 +21,7 @@ OLDEST = "5.27"
 
 # A model passes every keyword of its forward pass down to attention. These would change the result.
 REFUSED = {
-    "position_bias": "adds a bias to the scores",
+    "position_bias": "adds a bias to the scores",  # Served, but listed for engines that have their own attention.
     "head_mask": "scales the weights",
     "sinks": "gives each token its own sink",
     "indices": "picks keys for each query",  # Served only in a layer that has an indexer.
@@ -71,6 +71,7 @@ def _attention(
     sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
@@ -107,7 +108,9 @@ def _attention(
     }
     if indices is not None:
         key_indices = _indexed.key_indices(module, indices, size, cu_seq_lens_q is not None)
-        return harken.flash_attn_func(q, k, v, key_indices=key_indices, **options, **training), None
+        return harken.flash_attn_func(
+            q, k, v, key_indices=key_indices, attn_mask=position_bias, **options, **training
+        ), None
 
     # As in eager attention, a mask has the last word: `is_causal` and `sliding_window` only restate it.
     if attention_mask is None:
@@ -136,6 +139,15 @@ def _attention(
     else:
         call = None if _crosses(module) else _calls.running(getattr(module, "config", None))
         layout = _masks.from_tensor(attention_mask, size, call)
+
+    if position_bias is not None or layout.ranges is not None or layout.mask is not None:
+        if cu_seq_lens_q is not None or cu_seq_lens_k is not None or invariance == "token":
+            option = 'invariance="token"' if invariance == "token" else "cu_seq_lens_q and cu_seq_lens_k"
+            raise Unsupported(
+                f"{option} cannot be combined with a bias, or with a mask that is not causal, sliding or full"
+            )
+        masks = _general.masks(layout, position_bias, q.device)
+        return harken.flash_attn_func(q, k, v, **masks, **options, **training), None
 
     packing, spans = layout.packing, layout.spans
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:

@@ -1,4 +1,4 @@
-"""Restates a boolean attention mask as sequences and one window, which is all that harken takes."""
+"""Restates a boolean attention mask as sequences and one window, or failing that as ranges of keys or a tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,6 +48,9 @@ class Layout:
     unread: Tensor | None = None  # The padding mask, if it was packed without a look at whether it hides anything.
     # If the mask was made with no positions in sight: from a layer's, the layout of their samples, if they mark any.
     split: Callable[[object], "Layout | None"] | None = None
+    # For what has no sequences and window: the call's key_ranges or attn_mask.
+    ranges: Tensor | None = None
+    mask: Tensor | None = None
 
     ndim: ClassVar[int] = 4  # By this transformers tells a finished mask from a padding mask.
 
@@ -92,18 +95,17 @@ def describe(size: Shape, read: Callable[[int, int], Tensor], real_queries: Tens
 
     The layout shows each query exactly the keys that the mask does, but none to those outside `real_queries`, [B, Sq].
     """
-    if real_queries is None:
-        sight = _survey(size, read)
-    else:
-        sight = _survey(size, lambda start, stop: read(start, stop) & real_queries[:, start:stop, None])
-    fit = _fit(size, sight, sight.number > 0)
-    if isinstance(fit, Layout):
+
+    def read_real(start: int, stop: int) -> Tensor:
+        return read(start, stop) if real_queries is None else read(start, stop) & real_queries[:, start:stop, None]
+
+    sight = _survey(size, read_real)
+    live = sight.number > 0
+    if (fit := _fit(size, sight, live)) is not None:
         return fit
-    row, query = divmod(fit, size[1])
-    raise Unsupported(
-        f"harken cannot express this attention mask, at query {query} of batch row {row}: it takes padding and "
-        'separate sequences that share one causal, sliding or full pattern; use attn_implementation="sdpa" or "eager"'
-    )
+    if ((sight.last + 1 - sight.first == sight.number) | ~live).all():
+        return Layout(size, (-1, -1), ranges=torch.stack([sight.first, sight.first + sight.number], 2))
+    return Layout(size, (-1, -1), mask=read_real(0, size[1])[:, None])
 
 
 def _survey(size: Shape, read: Callable[[int, int], Tensor]) -> _Sight:
@@ -118,8 +120,8 @@ def _survey(size: Shape, read: Callable[[int, int], Tensor]) -> _Sight:
     return _Sight(first, last, number, torch.as_tensor(seen).bool())
 
 
-def _fit(size: Shape, sight: _Sight, live: Tensor) -> Layout | int:
-    """The layout that serves the live queries, or the flat index of the first one that it would serve wrongly."""
+def _fit(size: Shape, sight: _Sight, live: Tensor) -> Layout | None:
+    """The sequences and window that serve the live queries, if any do."""
     batch, row_q, row_k = size
     queries, keys = live.flatten().nonzero()[:, 0], sight.seen.flatten().nonzero()[:, 0]
     total = len(queries)
@@ -158,7 +160,7 @@ def _fit(size: Shape, sight: _Sight, live: Tensor) -> Layout | int:
     # One transfer, as each waits for the GPU.
     all_fit, left_bound, right_bound, longest_q, longest_k, no_holes = torch.stack([x.long() for x in facts]).tolist()
     if not all_fit:
-        return int(queries[~fits][0])
+        return None
 
     window = left_bound, right_bound
     all_queries, all_keys = total == batch * row_q, len(keys) == batch * row_k

@@ -16,12 +16,14 @@ from transformers.masking_utils import (
 )
 from transformers.utils.import_utils import is_tracing
 
-from harken import InvalidArgument, Unsupported
+from harken import InvalidArgument
 from harken.integrations.transformers import _calls, _leaks, _samples, _windows
 from harken.integrations.transformers._layout import Layout, Shape, describe
 
 # An additive mask hides a key with its type's least value, or with anything as low as this.
 HIDDEN = -1e9
+# A bias as low as this leaves a key no weight in practice, which is how older models hide one.
+_WEIGHTLESS = -1e3
 
 # A layout depends on the mask's values, which torch.compile does not have.
 _Function = TypeVar("_Function")
@@ -160,7 +162,7 @@ def _evaluate(mask: _Mask, opens: Tensor | None) -> Layout:
     if opens is not None and opens.any():
         function = _samples.apart(function, opens, offset, kv_offset + keys, padding, mask.chunk)
 
-    def read(start: int, stop: int, padding: Tensor | None = padding) -> Tensor:
+    def read(start: int, stop: int) -> Tensor:
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": mask.use_vmap, "device": mask.device}
         values: Any = sdpa_mask(batch, stop - start, keys, offset + start, kv_offset, function, padding, **options)
         return torch.as_tensor(values[:, 0], dtype=torch.bool)
@@ -168,16 +170,7 @@ def _evaluate(mask: _Mask, opens: Tensor | None) -> Layout:
     # A full mask always has room for its padded queries, which may be cross attention's real ones. Whether another has
     # would depend on the other rows, so there they never take part.
     real_queries = None if mask.function is bidirectional_mask_function else mask.real_queries(offset)
-    try:
-        layout = describe(size, read, real_queries)
-    except Unsupported:
-        # The padding is to blame if the mask is a window without it.
-        if padding is None or describe(size, partial(read, padding=None)).window[0] < 0:
-            raise
-        raise Unsupported(
-            "attention_mask has padding between real tokens inside a sliding window, which then holds fewer keys for "
-            'some queries than for others; put all padding on the left, or use attn_implementation="sdpa" or "eager"'
-        ) from None
+    layout = describe(size, read, real_queries)
     return layout if mask.anchored_window is None else _windows.anchor(layout, mask.anchored_window, kv_offset, padding)
 
 
@@ -191,18 +184,18 @@ def from_tensor(mask: Tensor, size: Shape, call: _calls.Call | None) -> Layout:
     if mask.ndim != 4 or any(mask.shape[axis] not in (1, whole) for axis, whole in zip((0, 2, 3), size, strict=True)):
         raise InvalidArgument(f"attention_mask has shape {list(mask.shape)}; expected [{batch}, 1, {queries}, {keys}]")
     if mask.is_floating_point():
-        visible = mask == 0
-        if mask.requires_grad or not (visible | (mask <= max(HIDDEN, torch.finfo(mask.dtype).min))).all():
-            raise Unsupported("attention_mask adds a bias to the scores; harken can only show or hide a key")
+        visible = mask > _WEIGHTLESS
+        is_bias = mask.requires_grad or not ((mask == 0) | (mask <= max(HIDDEN, torch.finfo(mask.dtype).min))).all()
     elif mask.dtype == torch.bool:
-        visible = mask
+        visible, is_bias = mask, False
     else:
         raise InvalidArgument(f"attention_mask has 4 dimensions and dtype {mask.dtype}; expected bool or a float type")
-    if mask.shape[1] > 1 and (visible != visible[:, :1]).any():
-        raise Unsupported("attention_mask differs from head to head; harken takes one mask for all heads")
-    rows = visible[:, 0].expand(size)
+    heads_differ = mask.shape[1] > 1 and bool((visible != visible[:, :1]).any())
+    rows = (visible.any(1) if heads_differ else visible[:, 0]).expand(size)
     if call is not None and not call.has_own_mask and keys >= queries:
         real = rows.diagonal(keys - queries, 1, 2)
         if (opens := _samples.restarts(call.positions, size, real, cached=keys > queries)) is not None:
             _leaks.refuse_mask(rows, opens)
+    if is_bias or heads_differ:
+        return Layout(size, (-1, -1), mask=mask)
     return describe(size, lambda start, stop: rows[:, start:stop])
