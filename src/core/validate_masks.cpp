@@ -30,9 +30,9 @@ void read_key_indices(const Call& call, Problem& problem) {
   const Rows& q = problem.q;
   const int32_t rows = divide_up(q.rows, problem.index_block.queries);
   Rows lists = indices.rank() == call.q.rank() ? rows_of(indices) : Rows{};
-  if ((lists.pages != 1 && lists.pages != q.pages) || lists.rows != rows ||
+  if ((lists.pages != 1 && lists.pages != q.pages) || lists.rows != rows || lists.heads == 0 ||
       (lists.heads != 1 && lists.heads != problem.k.heads && lists.heads != q.heads)) {
-    indices.fail_shape('[', batch_axis(problem), rows, ", H, n], where H is 1, the number of KV heads (",
+    indices.fail_shape('[', batch_axis(problem).c_str(), rows, ", H, n], where H is 1, the number of KV heads (",
                        problem.k.heads, ") or that of query heads (", q.heads, ')');
   }
   if (int64_t{lists.columns} * problem.index_block.keys > INT32_MAX) {
@@ -49,7 +49,7 @@ KeyRanges read_key_ranges(const Call& call, const Problem& problem) {
   ranges.require_integers(call.q);
   const bool is_shared = problem.packed() ? ranges.has_shape({q.rows, 2}) : ranges.has_shape({1, q.rows, 2});
   if (!is_shared && (problem.packed() || !ranges.has_shape({q.pages, q.rows, 2}))) {
-    ranges.fail_shape('[', batch_axis(problem), q.rows, ", 2]");
+    ranges.fail_shape('[', batch_axis(problem).c_str(), q.rows, ", 2]");
   }
   return {.data = ranges.data(),
           .page_stride = is_shared ? 0 : ranges.stride(0),
@@ -79,7 +79,8 @@ AttnMask read_attn_mask(const Call& call, const Problem& problem) {
   const bool ends_at_last_key = problem.packed() || call.is(op::kCache);
   if (ends_at_last_key) {
     if (!has_heads || mask.rank() != call.q.rank() || values.rows != q.rows) {
-      mask.fail_shape('[', batch_axis(problem), q.heads, " or 1, ", q.rows, ", W], for each sequence's last W keys");
+      mask.fail_shape('[', batch_axis(problem).c_str(), q.heads, " or 1, ", q.rows,
+                      ", W], for each sequence's last W keys");
     }
   } else if (!has_heads || !broadcasts(values.rows, q.rows) || !broadcasts(values.columns, problem.k.rows)) {
     mask.fail_shape("one that broadcasts to [", q.pages, ", ", q.heads, ", ", q.rows, ", ", problem.k.rows, ']');

@@ -53,11 +53,11 @@ class TileBiases {
 
   bool hides_panel(int32_t first) const {
     Bits gathered[kPanel];
-    const auto* bytes = reinterpret_cast<const std::byte*>(elements(first, gathered));
+    const Bits* from = elements(first, gathered);
     uint64_t differences = 0;
 #pragma GCC unroll 16
-    for (size_t at = 0; at < sizeof(gathered); at += sizeof(uint64_t)) {
-      differences |= load<uint64_t>(bytes + at) ^ kHiding<Type>;
+    for (int lane = 0; lane < kPanel; lane += kPerWord) {
+      differences |= load<uint64_t>(from + lane) ^ kHiding<Type>;
     }
     return differences == 0;
   }
@@ -65,6 +65,7 @@ class TileBiases {
   bool hides(int32_t index) const { return element(tile_[index]) == static_cast<Bits>(kHiding<Type>); }
 
  private:
+  static constexpr int kPerWord = sizeof(uint64_t) / sizeof(Bits);
   static constexpr Bits kNeutral = std::is_same_v<Type, Boolean> ? 1 : 0;
 
   Bits element(int64_t key) const { return row_.covers(key) ? data_[row_.offset(key)] : kNeutral; }

@@ -36,7 +36,8 @@ void backward(const Problem& problem, const Dropout& dropout, const Gradients& g
   const size_t lines = divide_up(key_sum_floats(problem, schedule.most_keys) * sizeof(float), sizeof(CacheLine));
   const auto key_sums = std::make_unique_for_overwrite<CacheLine[]>(lines * schedule.threads);
 
-  for (int32_t page = 0; page < dmask.pages; ++page) clear_rows(dmask, HARKEN_FLOAT32, page, {0, dmask.rows});
+  for (int32_t page = 0; dmask.data != nullptr && page < dmask.pages; ++page)
+    clear_rows(dmask, HARKEN_FLOAT32, page, {0, dmask.rows});
   const int64_t tasks = std::ssize(schedule.tasks) / schedule.chain,
                 sinks = gradients.dsink != nullptr ? problem.q.heads : 0;
   parallel_for(tasks + sinks, schedule.threads, interrupt, [&](int64_t task, int thread) {

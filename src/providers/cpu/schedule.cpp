@@ -48,7 +48,8 @@ void add_parts(const Problem& problem, const GradientTask& whole, double parts, 
     return (static_cast<int64_t>(static_cast<double>(count) / steps) / multiple + 1) * multiple;
   };
   // Every part reads every list and query, which less than a tile of each list's keys would not repay.
-  const double key_parts = problem.indexed() ? smaller<double>(parts, listed_keys(problem) / kTileKeys + 1) : parts;
+  const int32_t listed_tiles = listed_keys(problem) / kTileKeys + 1;
+  const double key_parts = problem.indexed() ? smaller<double>(parts, listed_tiles) : parts;
   GradientTask part = whole;
   part.wants_dq = false;
   for (int64_t key = 0; key < whole.keys.end; key = part.keys.end) {

@@ -83,7 +83,8 @@ struct ScoreRow {
   void hide_all_but(Range visible, const int32_t* named) const {
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
       const auto keys = load<Vector<int32_t, kLanes>>(named + key);
-      store(scores + key, (keys >= visible.begin) & (keys < visible.end) ? load(scores + key) : splat(-kInfinity));
+      const auto are_visible = (keys >= visible.begin) & (keys < visible.end);
+      store(scores + key, are_visible ? load(scores + key) : splat(-kInfinity));
     }
   }
 
