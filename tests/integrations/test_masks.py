@@ -32,6 +32,14 @@ def is_general(mask: Tensor) -> bool:
     return layout.ranges is not None or layout.mask is not None
 
 
+def test_ranges_that_were_made_for_other_keys_are_refused() -> None:
+    prefix = band(6, 6, 6, 0) | (torch.arange(6) < 3)
+    layout = _masks.from_tensor(prefix[None, None], (1, 6, 6), None)
+    assert layout.ranges is not None
+    with pytest.raises(harken.InvalidArgument, match=r"is for \(batch, queries, keys\) = \(1, 6, 6\)"):
+        keys_seen(layout, (1, 6, 8))
+
+
 def test_every_small_mask_is_followed() -> None:
     for bits in product([False, True], repeat=9):
         mask = torch.tensor(bits).view(1, 3, 3)

@@ -33,6 +33,7 @@ def offsets(**lists):
         (qkv() | offsets(cu_seqlens_q=[0, 3, 20]), "B = 2, total_q = 20"),
         (qkv(k_rows=(40,)) | offsets(cu_seqlens_q=[0, 1, 18], cu_seqlens_k=[0, 30, 35]), "total_q = 18, total_k = 35"),
         (qkv() | offsets(positions=[1]), "Not read: positions"),
+        (qkv() | offsets(value=[1]), "Not read: value"),
     ],
 )
 def test_files_that_pass(harken_command, tensors, reading):
@@ -70,7 +71,7 @@ def test_every_layer_runs_with_the_options_and_a_miss_names_its_layer(harken_com
     [
         ({"hidden": np.zeros(3)}, "no tensors named q, k and v"),
         ({"a.q": qkv()["q"], "a.k": qkv()["k"]}, "a: there is no tensor named v"),
-        (qkv() | {"Query": qkv()["q"]}, "could both be q"),
+        ({"Query": qkv()["q"], "xq": qkv()["q"]}, "could both be q"),
         (qkv() | {"q": np.zeros((20, 4, 64), float8_e4m3fn)}, "q has a type that cannot be checked"),
         (qkv((), ()), "q has shape [4, 64]"),
         (qkv((1, 20), (20,)), "k has shape [20, 2, 64]"),
@@ -147,6 +148,14 @@ def test_a_pytorch_file_may_nest_its_layers(harken_command):
     layer = {name: as_pytorch(x) for name, x in qkv(k_rows=(31,)).items()}
     torch.save({"step": 7, "layers": [layer, layer]}, "a.pt")
     assert harken_command("check", "a.pt", "--case=layers.1").status == 0
+
+
+def test_a_file_that_is_not_what_its_name_says(harken_command):
+    save_file(qkv(k_rows=(31,)), "a.bin")
+    assert harken_command("check", "a.bin").status == 0
+    for name in SAVERS:
+        Path(name).write_text("hello")
+        assert harken_command("check", name).is_refusal("cut off"), name
 
 
 def test_no_file_s_objects_are_built(harken_command):

@@ -1,8 +1,11 @@
 """The tensors in a safetensors, NumPy or PyTorch file. Reading one runs none of its code."""
 
 import pickle
+import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,43 +18,44 @@ from safetensors import SafetensorError, safe_open
 from harken import InvalidArgument, Unsupported
 from harken.check.problem import Array
 
-Readers = Iterator[tuple[str, Callable[[], Array]]]  # A tensor is read only if it is wanted.
+Readers = dict[str, Callable[[], Array]]  # A tensor is read only if it is wanted.
 
 
-def read(path: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, Array], list[str]]:
-    """The wanted tensors by name, and the names of the others."""
+def read(path: Path, choose: Callable[[list[str]], Iterable[str]]) -> tuple[dict[str, Array], list[str]]:
+    """The tensors that `choose` picks from all names, and the names of the others."""
     if not path.is_file():
         raise InvalidArgument(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-    kind, readers = FORMATS.get(path.suffix.lower(), FORMATS[".safetensors"])
-    tensors, others = {}, []
+    with path.open("rb") as stream:
+        is_safetensors = stream.read(9)[8:] == b"{"  # Its header follows its length.
+    kind, opened = FORMATS.get(".safetensors" if is_safetensors else path.suffix.lower(), FORMATS[".safetensors"])
+    tensors = {}
     try:
-        for name, reader in readers(path):
-            if not is_wanted(name):
-                others.append(name)
-                continue
-            try:
-                tensors[name] = reader()
-            except (TypeError, AttributeError) as error:
-                raise InvalidArgument(f"{path}: {name} has a type that cannot be checked: {error}") from error
+        with opened(path) as readers:
+            for name in choose(list(readers)):
+                try:
+                    tensors[name] = readers[name]()
+                except (TypeError, AttributeError) as error:
+                    raise InvalidArgument(f"{path}: {name} has a type that cannot be checked: {error}") from error
     except (InvalidArgument, Unsupported):
         raise
-    except (SafetensorError, zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
+    except (SafetensorError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise InvalidArgument(f"{path} is cut off or is not a {kind} file: {cause}") from error
-    return tensors, others
+    return tensors, [name for name in readers if name not in tensors]
 
 
 def _as_bfloat16(bits: Array) -> Array:
     return np.asarray(bits.view(ml_dtypes.bfloat16))
 
 
-def _safetensors(path: Path) -> Readers:
+@contextmanager
+def _safetensors(path: Path) -> Iterator[Readers]:
     with safe_open(path, framework="numpy") as file:
-        for name in file.keys():  # noqa: SIM118  It is not a dictionary.
-            yield name, partial(file.get_tensor, name)
+        yield {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118  It is not a dictionary.
 
 
-def _npz(path: Path) -> Readers:
+@contextmanager
+def _npz(path: Path) -> Iterator[Readers]:
     def tensor(name: str) -> Array:
         array: Array = file[name]
         if array.dtype == "V2":  # NumPy saves bfloat16 as bare bytes.
@@ -59,11 +63,11 @@ def _npz(path: Path) -> Readers:
         return array.astype(array.dtype.newbyteorder("="))
 
     with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-        for name in file.files:
-            yield name, partial(tensor, name)
+        yield {name: partial(tensor, name) for name in file.files}
 
 
-def _pytorch(path: Path) -> Readers:
+@contextmanager
+def _pytorch(path: Path) -> Iterator[Readers]:
     if find_spec("torch") is None:
         raise Unsupported(f"reading {path} needs PyTorch; pip install 'harken[torch]' adds it")
     import torch
@@ -73,7 +77,7 @@ def _pytorch(path: Path) -> Readers:
             return _as_bfloat16(tensor.detach().resolve_neg().view(torch.int16).numpy())
         return tensor.numpy(force=True)
 
-    def walk(value: Any, names: tuple[str, ...]) -> Readers:
+    def walk(value: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Callable[[], Array]]]:
         if isinstance(value, torch.Tensor):
             yield ".".join(names), partial(array, value)
         elif isinstance(value, Mapping | list | tuple):
@@ -82,12 +86,12 @@ def _pytorch(path: Path) -> Readers:
 
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
+    except (pickle.UnpicklingError, LookupError, struct.error) as error:
         raise InvalidArgument(f"{path} is cut off or holds more than tensors; save a dict of tensors") from error
-    return walk(saved, ())
+    yield dict(walk(saved, ()))
 
 
-FORMATS: dict[str, tuple[str, Callable[[Path], Readers]]] = {
+FORMATS: dict[str, tuple[str, Callable[[Path], AbstractContextManager[Readers]]]] = {
     ".safetensors": ("safetensors", _safetensors),
     ".npz": ("NumPy .npz", _npz),
     **dict.fromkeys([".pt", ".pth", ".bin"], ("PyTorch", _pytorch)),

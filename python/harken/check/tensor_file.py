@@ -30,11 +30,17 @@ def _split(name: str) -> tuple[str, str | None]:
     return prefix, ROLES.get(last.lower())
 
 
+def _attention_inputs(names: list[str]) -> list[str]:
+    """Beside a `q`, a tensor named `keys` or `value` is something else."""
+    exact = [name for name in names if name.rpartition(".")[2] in TYPES]
+    return exact if any(_split(name)[1] == "q" for name in exact) else [x for x in names if _split(x)[1] is not None]
+
+
 def load(
     path: Path, options: Mapping[str, Any], page_size: int, heads_first: bool | None = None
 ) -> tuple[list[Problem], str]:
     """The file's problems, and a description that lets the user see how they were read."""
-    found, unread = file_formats.read(path, lambda name: _split(name)[1] is not None)
+    found, unread = file_formats.read(path, _attention_inputs)
     sets: dict[str, dict[str, Array]] = {}
     names: dict[tuple[str, str], str] = {}
     for name, tensor in found.items():

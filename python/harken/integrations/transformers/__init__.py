@@ -133,7 +133,8 @@ def _attention(
         # Padding that may be all ones is read after all where real padding would be refused.
         if layout.unread is not None and (cu_seq_lens_q is not None or layout.extent != size) and layout.unread.all():
             layout = _unpadded(layout)
-        shared = layout.packing is None and (layout.window == (-1, -1) or layout.extent == (1, *size[1:]))
+        hides_nothing = layout.window == (-1, -1) and layout.ranges is None and layout.mask is None
+        shared = layout.packing is None and (hides_nothing or layout.extent == (1, *size[1:]))
         if layout.extent != size and not shared:
             raise InvalidArgument(f"attention_mask is for (batch, queries, keys) = {layout.extent}, not {size}")
     else:
