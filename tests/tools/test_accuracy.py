@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from harken.check import formula
-from harken.check.accuracy import EPSILON, Expected, row_bounds, worst_lse_share, worst_out_share
+from harken.check.accuracy import EPSILON, FP8_PRODUCTS, Expected, row_bounds, worst_lse_share, worst_out_share
 from harken.check.formula import attend
 
 ONE_ROW = Expected(np.array([[3.0, 4.0]]), np.array([2.0]), spread=np.array([1.0]), largest_score=np.array([7.0]))
@@ -49,12 +49,20 @@ def test_a_result_of_another_shape_is_not_broadcast():
         worst_out_share([3.0, 4.0], ONE_ROW, "float32")
 
 
+def rounded(x, dtype):
+    if dtype != FP8_PRODUCTS:
+        return x.astype(getattr(ml_dtypes, dtype, dtype))
+    fraction, exponent = np.frexp(x)  # e4m3's precision, without its narrow range.
+    return np.ldexp(fraction.astype(ml_dtypes.float8_e4m3fn).astype(np.float64), exponent)
+
+
 @pytest.mark.parametrize("dtype", EPSILON)
 @pytest.mark.parametrize("scale", [0.0, 0.35, 3.0])
 def test_over_a_long_sequence_rounding_passes_and_zeros_do_not(dtype, scale):
     expected = attend(*normal((1, 1, 8), (200_000, 1, 8), (200_000, 1, 8)), softmax_scale=scale)
-    assert worst_out_share(expected.out.astype(getattr(ml_dtypes, dtype, dtype)), expected, dtype) < 0.5
-    assert worst_out_share(np.zeros_like(expected.out), expected, dtype) > 10
+    assert worst_out_share(rounded(expected.out, dtype), expected, dtype) < 0.5
+    # Zeros are wholly wrong, which is at most 1 / epsilon times the bound.
+    assert worst_out_share(np.zeros_like(expected.out), expected, dtype) > (3 if dtype == FP8_PRODUCTS else 10)
 
 
 def test_the_floor_covers_tiny_float16_outputs():
