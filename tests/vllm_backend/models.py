@@ -30,6 +30,8 @@ def save(folder, architecture, **config):
     for name, weights in model.named_parameters():
         if "sink" in name:
             torch.nn.init.normal_(weights, 3.0)
+        if architecture == "Gemma4ForCausalLM" and "q_norm" in name:  # It has no other scale for its scores.
+            torch.nn.init.constant_(weights, 2 * len(weights) ** -0.5)
     model.bfloat16().save_pretrained(folder)
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     if architecture == "BloomForCausalLM":  # vLLM's GELU is exact, and transformers' approximate.
