@@ -29,10 +29,9 @@ DUTIES = {
 RESULTS = ("test_smoke.py", "test_shapes.py", "test_scores.py", "test_storage.py", "test_borrowed.py")
 BOTH_LACK = "learnable_sink|head size|softmax_scale|at least one key|65535|strides"
 LACKS = {"aten": f"{BOTH_LACK}|block_table|alibi_slopes|softcap", "linked": f"{BOTH_LACK}|page size|v_block_table"}
-LACKS["hopper"] = "it has no (FP8 q|gradients|dropout) with head sizes over 256|it has no qv beside"
-LACKS["ampere"] = "it has no qv|it has no key_indices|it takes no head size over 256"
 MASKS = "it has no (key_ranges|attn_mask|index_block_size)"
-LACKS |= {"portable": MASKS} | {name: f"{LACKS[name]}|{MASKS}" for name in ("hopper", "ampere")}
+LARGE_HEADS = "it has no (FP8 q with head sizes over|qv beside|s_dmask with qv|dropout with key_indices)"
+LACKS |= {"portable": MASKS} | dict.fromkeys(["hopper", "ampere"], f"{LARGE_HEADS}|{MASKS}")
 
 TARGETS = [
     Target(provider.name, DUTIES[provider.name][0], dtype, instruction_set=instruction_set)

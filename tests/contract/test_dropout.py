@@ -18,7 +18,7 @@ def mask_of(target, lengths, heads=(4, 2), seed=0, dropout_p=0.5):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(
-    ("options", "dim"), [("plain", 64), ("causal", 64), ("all", 64), ("causal", 128), ("all", 256)]
+    ("options", "dim"), [("plain", 64), ("causal", 64), ("all", 64), ("causal", 128), ("all", 256), ("all", 320)]
 )
 def test_out_and_gradients_use_the_mask_that_s_dmask_shows(trainer, options, dim):
     batch = random_batch(trainer, dims=(dim, dim), dropout_p=0.3, **OPTIONS[options])

@@ -46,7 +46,7 @@ def test_options(trainer, options):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("layout", [dense, packed])
-@pytest.mark.parametrize("dims", [(64, 64), (59, 27), (96, 96), (128, 72), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (59, 27), (96, 96), (128, 72), (256, 256), (512, 512), (64, 300)], ids=str)
 def test_head_sizes(trainer, dims, layout):
     batch = with_means(random_batch(trainer, [(19, 500)] * 2, (2, 2), dims), 3)
     assert_as_good_as_plain(trainer, batch, layout(batch))

@@ -63,6 +63,19 @@ def test_long_requests_have_the_same_bits_alone_and_among_others(target):
         assert check(target, alone).same_bits(together.rows(batch.q_rows(index))), index
 
 
+@pytest.mark.parametrize(("dims", "is_latent"), [((576, 512), True), ((512, 512), False), ((320, 136), False)], ids=str)
+def test_requests_of_many_rows_have_the_same_bits_among_decodes(target, dims, is_latent):
+    """Alone, pairs of Hopper's blocks take 128 rows at a time. Here the last pair has rows for only one block."""
+    lengths = [(25, 4300 if target.on_gpu else 90), (9, 70), (0, 5), (1, 0)]
+    batch = random_batch(target, lengths + [(1, 3)] * 4, (12, 1), dims, causal=True)
+    batch, attend = (latent(batch), run_latent) if is_latent else (batch, run)
+    among = attend(target, paged(batch, 16))
+    assert_right(target, batch, among)
+    for count in (1, 4):
+        some = batch.select(list(range(count)))
+        assert attend(target, paged(some, 64)).same_bits(among.rows(slice(len(some.q))))
+
+
 def test_the_table_has_a_row_for_each_request_and_not_for_each_token(target):
     batch = latent(random_batch(target, [(3, 35), (3, 3), (3, 17), (3, 50)], (5, 1), (576, 512), causal=True))
     for call in (paged(batch), paged_cache(batch)):
@@ -182,6 +195,32 @@ def test_a_latent_pool_past_4_gib(target, lists):
 @pytest.mark.parametrize("dims", [(512, 512), (300, 40), (24, 511)], ids=str)
 def test_gradients(trainer, dims):
     check_gradients(trainer, random_batch(trainer, [(3, 40), (2, 0), (30, 140)], (2, 1), dims, causal=True))
+
+
+@pytest.mark.parametrize("options", [{}, {"window_size": (40, 7)}, every_option()], ids=["plain", "window", "all"])
+def test_gradients_with_options(trainer, options):
+    batch = random_batch(trainer, [(70, 70), (1, 33), (19, 100)], dims=(384, 384), **options)
+    check_gradients(trainer, batch, packed(batch, gap=3, padding=5), through_lse=True)
+
+
+def test_deterministic_gradients_repeat(trainer):
+    """On a GPU the forward pass is split, and several blocks share each tile of keys."""
+    batch = random_batch(trainer, [(300, 4500) if trainer.on_gpu else (20, 90)], (2, 1), (512, 512), deterministic=True)
+    first, second = (check_gradients(trainer, batch, dense(batch)) for _ in range(2))
+    assert all(same_bits(first[name], second[name]) for name in first)
+
+
+def test_a_bad_page_spoils_only_its_own_split_request(gpu):
+    batch = latent(random_batch(gpu, [(1, 3000)] * 2, (16, 1), (576, 512), causal=True))
+    call = paged(batch, 64)
+    want = run_latent(gpu, call)
+    spoilt = call | {
+        "block_table": call["block_table"].index_put((torch.tensor(1), torch.tensor(20)), torch.tensor(-1).int())
+    }
+    found = run_latent(gpu, spoilt)
+    assert found.rows(slice(1)).same_bits(want.rows(slice(1)))
+    assert found.out[1].isnan().all()
+    assert run_latent(gpu, call).same_bits(want)
 
 
 def test_a_key_that_is_also_the_value_gets_both_gradients(trainer):

@@ -24,6 +24,9 @@ inline constexpr int kSlabRowBytes = 128;
 static_assert(kSlabRowBytes == kSlabColumns * sizeof(uint16_t) && kSlabRowBytes == 8 * kWideBytes);
 static_assert(kSubtileRows == kWarpgroupThreads / 32 * kWarpRows && kSubtileRows % kPartialRows == 0);
 
+// What sm_86, sm_89 and sm_120 give a block.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
+
 // An FP8 row takes half as many until it is widened.
 HARKEN_HOST_DEVICE constexpr int fp8_slabs(int columns) { return divide_up(columns, 2 * kSlabColumns); }
 

@@ -10,7 +10,6 @@
 namespace harken::tensor_core {
 
 inline constexpr int kPassThreads = 256;
-static_assert(kMaxHeadDim <= 32 * 8, "A team covers a row, and shuffles within one warp.");
 // On a multiprocessor. Left to choose, ptxas spills registers to fit a fifth.
 inline constexpr int kPassBlocks = 4;
 
@@ -104,6 +103,7 @@ HARKEN_DEVICE void for_pieces(const Rows& rows, Body body) {
   }
 }
 
+// For a team of at most a warp.
 HARKEN_DEVICE float sum_over_team(const Rows& rows, float value) {
   const int size = 1 << team_shift(rows);
   const unsigned team = kAllLanes >> (32 - size) << (lane_index() & -size);

@@ -96,7 +96,7 @@ constexpr size_t choose_instance(const std::array<Instance, kCount>& instances, 
 template <Policies kPolicies>
 struct PolicyConfig {
   static constexpr Schedule kSchedule = kPolicies.schedule;
-  static constexpr int kSubtileThreads = 128;  // That share the rows of a subtile.
+  static constexpr bool kCombinesApart = false;  // Whether a later launch combines the chunks of split units.
   static constexpr bool kFp8 = kPolicies.storage != Storage::k16Bits;
   static constexpr bool kFp8Products = kPolicies.storage == Storage::kFp8Products;
   static constexpr bool kCombinesInSteps = kFp8Products;  // For want of registers.

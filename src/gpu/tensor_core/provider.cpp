@@ -3,6 +3,8 @@
 #include <optional>
 
 #include "gpu/runtime/control_blocks.hpp"
+#include "gpu/tensor_core/large_head/backward.hpp"
+#include "gpu/tensor_core/large_head/launch.hpp"
 
 namespace harken::tensor_core {
 
@@ -12,7 +14,8 @@ Features TensorCoreProvider::features() const {
           kDenseSequsedK,   kPaged,    kValueTable,  kCache,    kCacheBatchIdx, kCacheLeftpad,
           kRotary,          kCausal,   kWindow,      kSoftcap,  kAlibi,         kSink,
           kTokenInvariance, kDropout,  kDropoutMask, kBackward, kRemainder,     kLseGradient,
-          kDeterministic,   kFp8Keys,  kFp8Queries,  kQDescale, kKDescale,      kVDescale};
+          kDeterministic,   kFp8Keys,  kFp8Queries,  kQDescale, kKDescale,      kVDescale,
+          kLargeHeads,      kQv,       kKeyIndices};
 }
 
 Refusal TensorCoreProvider::refuses(const Problem& problem) const {
@@ -22,7 +25,7 @@ Refusal TensorCoreProvider::refuses(const Problem& problem) const {
     return "q has " + std::to_string(rows) + " rows (tokens times heads); it takes up to " +
            std::to_string(kMaxQueryRows);
   }
-  return std::nullopt;
+  return needs_large_head_kernel(problem) ? large_head_refusal(problem) : std::nullopt;
 }
 
 void TensorCoreProvider::forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const {
@@ -38,19 +41,25 @@ void TensorCoreProvider::forward(const Problem& problem, const Dropout& dropout,
   if (!dropout.s_dmask.empty()) write_signed_weights(problem, dropout, resources.stream);
 }
 
+BackwardTiling TensorCoreProvider::choose_backward_tiling(const Problem& problem, const Dropout& dropout) const {
+  return needs_large_head_kernel(problem) ? large_head_backward_tiling(problem)
+                                          : backward_tiling(problem, needs_general_backward(problem, dropout));
+}
+
 size_t TensorCoreProvider::backward_workspace_bytes(const Problem& problem, const Dropout& dropout,
                                                     const Gradients& gradients) const {
-  const BackwardTiling tiling = backward_tiling(problem, needs_general_backward(problem, dropout));
+  const BackwardTiling tiling = choose_backward_tiling(problem, dropout);
   return Backward(problem, dropout, gradients, tiling, nullptr).workspace_bytes;
 }
 
 void TensorCoreProvider::backward(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
                                   const Resources& resources) const {
   const gpu::DeviceGuard guard(problem.device.index);
-  const BackwardTiling tiling = backward_tiling(problem, needs_general_backward(problem, dropout));
+  const BackwardTiling tiling = choose_backward_tiling(problem, dropout);
   const Backward backward(problem, dropout, gradients, tiling, resources.workspace);
   prepare_backward(backward, problem, gradients.dout, resources.stream);
-  if (!problem.q.empty() && !problem.k.empty()) launch_backward(backward, static_cast<gpu::Stream>(resources.stream));
+  if (const auto stream = static_cast<gpu::Stream>(resources.stream); !problem.q.empty() && !problem.k.empty())
+    needs_large_head_kernel(problem) ? launch_large_head_backward(backward, stream) : launch_backward(backward, stream);
   finish_backward(backward, resources.stream);
 }
 

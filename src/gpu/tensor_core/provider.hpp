@@ -23,6 +23,9 @@ class TensorCoreProvider : public gpu::GpuProvider {
   virtual void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const = 0;
   virtual void launch_backward(const Backward& backward, gpu::Stream stream) const = 0;
   virtual BackwardTiling backward_tiling(const Problem& problem, bool general) const = 0;
+
+ private:
+  BackwardTiling choose_backward_tiling(const Problem& problem, const Dropout& dropout) const;
 };
 
 // On the current device.

@@ -201,6 +201,12 @@ HARKEN_DEVICE uint4 load_matrices_transposed(uint32_t address) {
   return matrices;
 }
 
+// Of an 8 x 8 matrix in a warp's registers.
+HARKEN_DEVICE uint32_t transposed(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
 // From sm_90 on.
 HARKEN_DEVICE void store_matrices(uint32_t address, uint4 matrices) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(matrices.x),

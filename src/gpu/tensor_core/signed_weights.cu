@@ -12,9 +12,10 @@ class QueryScores {
   __device__ QueryScores(const Problem& problem, const PieceTensor<Element>& q, const PieceTensor<Element>& k,
                          const Sequence& sequence, gpu::HeadRow place)
       : problem_(problem),
+        q_(q),
         k_(k),
         sequence_(sequence),
-        query_(q.read({sequence.q_page, sequence.q_begin + place.row, place.head}, 8 * lane_index())),
+        query_{sequence.q_page, sequence.q_begin + place.row, place.head},
         position_(sequence.position(place.row)),
         kv_head_(place.head / problem.group_size()),
         slope_(problem.alibi_slopes.data == nullptr ? 0
@@ -26,10 +27,14 @@ class QueryScores {
   __device__ float operator[](int32_t key) const {
     const Slot slot = slot_at(problem_.k, problem_.k_table, sequence_, key);
     if (slot.page == kBadPage) return __builtin_nanf("");
-    const Piece own = k_.read({slot.page, sequence_.k_begin + slot.row, kv_head_}, 8 * lane_index());
     float score = 0;
+#pragma unroll 1
+    for (int column = 8 * lane_index(); column < problem_.q.columns; column += 8 * 32) {
+      const Piece query = q_.read(query_, column);
+      const Piece own = k_.read({slot.page, sequence_.k_begin + slot.row, kv_head_}, column);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) score = fmaf(own.values[i], query_.values[i], score);
+      for (int i = 0; i < 8; ++i) score = fmaf(own.values[i], query.values[i], score);
+    }
     for (int step = 1; step < 32; step *= 2) score += __shfl_xor_sync(kAllLanes, score, step);
     score *= problem_.scale;
     if (problem_.softcap > 0) score = problem_.softcap * tanhf(score / problem_.softcap);
@@ -38,9 +43,9 @@ class QueryScores {
 
  private:
   const Problem& problem_;
-  const PieceTensor<Element>& k_;
+  const PieceTensor<Element>&q_, &k_;
   const Sequence sequence_;
-  const Piece query_;
+  const gpu::HeadRow query_;
   const int32_t position_, kv_head_;
   const float slope_;
 };

@@ -7,11 +7,9 @@
 #include <span>
 
 #include "gpu/tensor_core/backward/params.hpp"
+#include "gpu/tensor_core/large_head/launch.hpp"
 
 namespace harken::tensor_core::ampere {
-
-// What sm_86, sm_89 and sm_120 give a block.
-inline constexpr int kMaxSharedBytes = 99 * 1024;
 
 struct Shape {
   int head_dim;
@@ -103,9 +101,14 @@ inline constexpr std::array kBackwardShapes = {
 
 using BackwardParams = Backward;
 
+// The forward kernel for heads over 256, qv and key_indices has one shape, and the general instance alone.
+inline constexpr int kLargeHeadColumns = 512;  // Of K, beside its tail, and of V.
+inline constexpr int kLargeHeadTileKeys = 16;
+
 // The device is the current one.
 template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
+void launch_large_head(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stream);
 template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 

@@ -19,6 +19,10 @@ Tiling tiling_of(const Problem& problem, const Policies& needs) {
   return {shape.rows(), shape.keys, shape.head_dim_v, resident * gpu::gpus()[device].multiprocessors};
 }
 
+Tiling large_head_tiling(const Problem& problem) {
+  return {kSubtileRows, kLargeHeadTileKeys, kLargeHeadColumns / 2, gpu::gpus()[problem.device.index].multiprocessors};
+}
+
 class AmpereProvider final : public TensorCoreProvider {
  public:
   AmpereProvider() : TensorCoreProvider(HARKEN_OLDEST_ARCH, kAnyLater) {}
@@ -28,11 +32,17 @@ class AmpereProvider final : public TensorCoreProvider {
 
   // Dropout needs the general instance, whose tiles are no larger.
   size_t workspace_bytes(const Problem& problem) const override {
+    if (needs_large_head_kernel(problem)) return large_head_workspace_bytes(problem, large_head_tiling(problem));
     return tensor_core::workspace_bytes(problem, tiling_of(problem, policies_needed(problem, {})));
   }
 
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
+    if (needs_large_head_kernel(problem)) {
+      const Tiling tiling = large_head_tiling(problem);
+      return launch_large_head({problem, dropout, tiling, resources}, tiling.blocks,
+                               static_cast<cudaStream_t>(resources.stream));
+    }
     Policies needs = policies_needed(problem, dropout);
     const Tiling tiling = tiling_of(problem, needs);
     const Params params(problem, dropout, tiling, resources);

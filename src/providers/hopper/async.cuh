@@ -15,6 +15,21 @@ HARKEN_DEVICE bool is_elected() {
   return elected != 0;
 }
 
+HARKEN_DEVICE uint32_t cluster_rank() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Of the same place in the shared memory of one of the cluster's blocks.
+HARKEN_DEVICE uint32_t address_in(uint32_t rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// For all the cluster's threads that have not exited.
+HARKEN_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
 class Barrier {
  public:
   // What a barrier that waits for cp.async copies must expect beside its writers: an arrival from each lane. PTX can
@@ -31,7 +46,14 @@ class Barrier {
     if (is_elected()) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Likewise, and the phase also lasts until box copies have brought this many bytes.
+  // The same on this barrier's twin, in another block of the cluster.
+  HARKEN_DEVICE void arrive_in(uint32_t rank) {
+    __syncwarp();
+    if (is_elected())
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, address())) : "memory");
+  }
+
+  // Like `arrive`, and the phase also lasts until box copies have brought this many bytes.
   HARKEN_DEVICE void arrive_expecting(uint32_t bytes) {
     __syncwarp();
     if (is_elected()) {
@@ -141,6 +163,9 @@ HARKEN_DEVICE void wait_for_bulk_reads() {
 
 HARKEN_DEVICE void wait_for_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
+// Lets a programmatic dependent launch start, once every block has called this.
+HARKEN_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 HARKEN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -148,6 +173,14 @@ HARKEN_DEVICE void prefetch_map(const CUtensorMap& map) {
 // Into L2. The address and the count are multiples of 16.
 HARKEN_DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// For a load. `once` lets L2 drop what it brings before anything else.
+HARKEN_DEVICE uint64_t l2_policy(bool once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
 }
 
 // `rows` rows from `first_row` on, followed by zeros. See encode_map for how. Some element must be in bounds: for a box
@@ -166,13 +199,21 @@ class Box {
         : "memory");
   }
 
-  // Lets L2 drop the box before anything else.
-  HARKEN_DEVICE void load_once(int32_t column, uint32_t to, const Barrier& full) const {
+  HARKEN_DEVICE void load(int32_t column, uint32_t to, const Barrier& full, uint64_t policy) const {
     asm volatile(
-        "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], policy;\n}" ::"r"(to),
-        "l"(&map_), "r"(full.address()), "r"(column), "r"(head_), "r"(skipped_), "r"(end_row_), "r"(page_)
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
+        "l"(&map_), "r"(full.address()), "r"(column), "r"(head_), "r"(skipped_), "r"(end_row_), "r"(page_), "l"(policy)
+        : "memory");
+  }
+
+  // To the same place in both blocks of a pair. Each one's `full` counts the bytes.
+  HARKEN_DEVICE void load_for_pair(int32_t column, uint32_t to, const Barrier& full, uint64_t policy) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8, %9;" ::"r"(to),
+        "l"(&map_), "r"(full.address()), "r"(column), "r"(head_), "r"(skipped_), "r"(end_row_), "r"(page_),
+        "h"(uint16_t{3}), "l"(policy)
         : "memory");
   }
 

@@ -85,7 +85,7 @@ inline constexpr std::array kInstances = {
     Instance{"any_batch_score_ops",
              {Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kSoftcapAndAlibi}},
     Instance{"general", kGeneral},
-    // With an FP8 cache: most decodes, which it runs 1.3 times as fast as the next.
+    // With an FP8 cache: most decodes, which it runs faster than the next.
     Instance{"fp8_narrow_decode", for_fp8({Schedule::kNarrowDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale})},
     // Decodes of more rows, as in speculation.
     Instance{"fp8_decode", for_fp8({Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale})},
@@ -103,8 +103,9 @@ constexpr Shape shape_of(size_t index, const Policies& policies) {
   // A third consumer would leave the general kernel's producers too few registers.
   if (policies.is_general()) shape.consumers = smaller(shape.consumers, 2);
   if (policies.schedule == Schedule::kNarrowDecode) {
-    shape.consumers = shape.query_stages = 1;
-    shape.stages = shape.head_dim == kSlabColumns ? 5 : 4;
+    shape.consumers = 1;
+    shape.query_stages = 2;
+    shape.stages = shape.head_dim == kSlabColumns ? 4 : 3;
     shape.fp8_stages = 0;
   }
   if (policies.schedule == Schedule::kDecode) {
@@ -142,7 +143,7 @@ inline constexpr std::array kShortShapes = {
 // quick start saves.
 inline constexpr uint32_t kMostShortItemTiles = 9;
 
-// The kernel for heads over 256, qv and key_indices. It has one instance, for every layout and option.
+// The kernel for heads over 256, qv and key_indices.
 struct LargeHeadShape {
   int columns;    // Of K and of V.
   bool has_tail;  // K has up to 64 more.
@@ -151,6 +152,14 @@ struct LargeHeadShape {
 
 inline constexpr int kLargeHeadTileKeys = 64;
 inline constexpr std::array kLargeHeadShapes = {LargeHeadShape{256, false, 4}, LargeHeadShape{512, true, 2}};
+
+// A call takes the first that serves it. Those that are not general are compiled for the larger shape alone.
+inline constexpr std::array kLargeHeadInstances = {
+    Policies{Schedule::kAnyBatch, KeySource::kTma, Mask::kCausal, ScoreOps::kScale},
+    Policies{Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale},
+    kGeneral,
+    for_fp8(kGeneral),
+};
 
 struct BackwardShape {
   int head_dim;

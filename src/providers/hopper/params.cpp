@@ -9,31 +9,6 @@ namespace {
 
 constexpr int64_t kElementBytes = 2;
 
-// A map's bounds are its tensor's, but a box must end where its sequence does. So the row axis appears twice, as
-// (row in the box, row), with the base moved one box back. A box at (box_rows - n, first + n) then starts at row
-// `first` and leaves the first of those axes after n rows, and the hardware zeroes the rest without reading it.
-// False for strides that a map cannot hold, such as negative ones. `streams` is for rows that may be read only once.
-bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t box_heads, bool streams) {
-  const auto bytes = [](int32_t extent, int64_t stride) {
-    return static_cast<cuuint64_t>(extent > 1 ? stride * kElementBytes : 16);
-  };
-  const cuuint64_t row_bytes = bytes(rows.rows, rows.row_stride);
-  const std::array<cuuint64_t, 5> extents = {static_cast<cuuint64_t>(rows.columns), static_cast<cuuint64_t>(rows.heads),
-                                             box_rows, static_cast<cuuint64_t>(rows.rows) + 1,
-                                             static_cast<cuuint64_t>(rows.pages)};
-  const std::array<cuuint64_t, 4> strides = {bytes(rows.heads, rows.head_stride), row_bytes, row_bytes,
-                                             bytes(rows.pages, rows.page_stride)};
-  const std::array<cuuint32_t, 5> box = {kSlabColumns, box_heads, box_rows, 1, 1};
-  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
-  // Memory gives a row's two slabs faster if the first brings the second. A narrower row would bring another head's.
-  const auto promotion = streams && rows.columns % (2 * kSlabColumns) == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  const auto encode = HARKEN_DRIVER(cuTensorMapEncodeTiled, 12000);
-  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, static_cast<char*>(rows.data) - box_rows * row_bytes,
-                extents.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
-
 // `box_rows` is zero where no box fits the tile.
 Source make_source(const Rows& rows, const Indices& table, int32_t box_rows, int32_t box_heads, bool bytewise = false,
                    bool streams = false) {
@@ -49,12 +24,6 @@ Source make_source(const Rows& rows, const Indices& table, int32_t box_rows, int
 
 // A box holds whole groups of heads.
 int32_t query_box_rows(int32_t group) { return kConsumerRows % group == 0 ? kConsumerRows / group : 0; }
-
-// A box lies within one page and one tile, and starts where the swizzle does.
-int32_t key_box_rows(const Problem& problem, int tile_keys) {
-  const int32_t rows = problem.paged() ? std::gcd(problem.k.rows, tile_keys) : tile_keys;
-  return rows % kSwizzleRows == 0 ? rows : 0;
-}
 
 // Zero unless a page's elements lie together, in either order of slots and heads.
 uint32_t whole_page_bytes(const Rows& pool) {
@@ -90,6 +59,35 @@ bool seems_to_decode(const Problem& problem, uint32_t most_rows = kMostDecodeRow
 
 }  // namespace
 
+// A map's bounds are its tensor's, but a box must end where its sequence does. So the row axis appears twice, as
+// (row in the box, row), with the base moved one box back. A box at (box_rows - n, first + n) then starts at row
+// `first` and leaves the first of those axes after n rows, and the hardware zeroes the rest without reading it.
+bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t box_heads, bool streams) {
+  const auto bytes = [](int32_t extent, int64_t stride) {
+    return static_cast<cuuint64_t>(extent > 1 ? stride * kElementBytes : 16);
+  };
+  const cuuint64_t row_bytes = bytes(rows.rows, rows.row_stride);
+  const std::array<cuuint64_t, 5> extents = {static_cast<cuuint64_t>(rows.columns), static_cast<cuuint64_t>(rows.heads),
+                                             box_rows, static_cast<cuuint64_t>(rows.rows) + 1,
+                                             static_cast<cuuint64_t>(rows.pages)};
+  const std::array<cuuint64_t, 4> strides = {bytes(rows.heads, rows.head_stride), row_bytes, row_bytes,
+                                             bytes(rows.pages, rows.page_stride)};
+  const std::array<cuuint32_t, 5> box = {kSlabColumns, box_heads, box_rows, 1, 1};
+  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+  // Memory gives a row's two slabs faster if the first brings the second. A narrower row would bring another head's.
+  const auto promotion = streams && rows.columns % (2 * kSlabColumns) == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const auto encode = HARKEN_DRIVER(cuTensorMapEncodeTiled, 12000);
+  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, static_cast<char*>(rows.data) - box_rows * row_bytes,
+                extents.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+int32_t key_box_rows(const Problem& problem, int tile_keys) {
+  const int32_t rows = problem.paged() ? std::gcd(problem.k.rows, tile_keys) : tile_keys;
+  return rows % kSwizzleRows == 0 ? rows : 0;
+}
+
 Params::Params(const Problem& given, const Dropout& dropout, const Tiling& tiling, const Resources& resources)
     : Launch(given, dropout, tiling, resources),
       q(make_source(problem.q, {}, query_box_rows(problem.group_size()), problem.group_size(), bytewise.q)),
@@ -109,6 +107,12 @@ Policies Params::narrowed(Policies needs) const {
       needs.schedule = Schedule::kNarrowDecode;
   }
   return needs;
+}
+
+bool Params::may_mix_in_narrow_decodes() const {
+  const bool all_are_longest = problem.q.rows == int64_t{problem.sequences} * problem.max_seqlen_q;
+  return problem.paged() && problem.packed() && problem.sequences > 1 && problem.sequences <= kKeptSequences &&
+         problem.group_size() <= kWarpRows && !problem.q_is_fp8 && !all_are_longest;
 }
 
 BackwardParams::BackwardParams(const Backward& backward)

@@ -9,6 +9,12 @@
 
 namespace harken::tensor_core::hopper {
 
+// False for strides that a map cannot hold, such as negative ones. `streams` is for rows that may be read only once.
+bool encode_map(CUtensorMap& map, const Rows& rows, uint32_t box_rows, uint32_t box_heads, bool streams);
+
+// A box lies within one page and one tile, and starts where the swizzle does. Zero where none can.
+int32_t key_box_rows(const Problem& problem, int tile_keys);
+
 // How Q, K or V reaches shared memory.
 struct Source {
   CUtensorMap map;
@@ -40,10 +46,14 @@ struct Params : Launch {
   // Narrows what the call needs to what these parameters allow.
   Policies narrowed(Policies needs) const;
 
+  // Whether an engine's batch may hold narrow decodes among its longer sequences.
+  bool may_mix_in_narrow_decodes() const;
+
   Source q;
   Source kv[2];
   bool may_gather;  // Keys, for lack of a map or at a window's left edge.
   ReadAhead read_ahead;
+  LaunchShare share;  // Only the kernels of Storage::kFp8 heed it.
 };
 
 struct BackwardParams : Backward {

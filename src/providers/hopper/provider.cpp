@@ -2,6 +2,7 @@
 #include "gpu/tensor_core/provider.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "providers/hopper/large_head/params.hpp"
 #include "providers/hopper/params.hpp"
@@ -53,17 +54,8 @@ class HopperProvider final : public TensorCoreProvider {
   const char* name() const override { return "hopper"; }
   int rank() const override { return 100; }
 
-  Features features() const override {
-    return TensorCoreProvider::features() | Features{Feature::kLargeHeads, Feature::kQv, Feature::kKeyIndices};
-  }
-
-  Refusal refuses(const Problem& problem) const override {
-    if (Refusal reason = TensorCoreProvider::refuses(problem)) return reason;
-    return large_head::takes(problem) ? large_head::refuses(problem) : std::nullopt;
-  }
-
   size_t workspace_bytes(const Problem& problem) const override {
-    if (large_head::takes(problem)) return large_head::workspace_bytes(problem);
+    if (needs_large_head_kernel(problem)) return large_head_workspace_bytes(problem, large_head::tiling_of(problem));
     // No instance has larger tiles than these.
     const auto shapes = shapes_for(own_storage(problem));
     return tensor_core::workspace_bytes(problem, tiling_of(shapes[choose_shape(shapes, problem)], problem));
@@ -71,7 +63,7 @@ class HopperProvider final : public TensorCoreProvider {
 
  private:
   void launch_forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const override {
-    if (large_head::takes(problem)) return large_head::forward(problem, resources);
+    if (needs_large_head_kernel(problem)) return large_head::forward(problem, dropout, resources);
     Policies needs = policies_needed(problem, dropout);
     needs.storage = own_storage(problem);
     const size_t index = choose_shape(shapes_for(needs.storage), problem);
@@ -81,15 +73,30 @@ class HopperProvider final : public TensorCoreProvider {
     }
     // The host needs the tiles' height only for an even batch, which never narrows to the decode instances' lower ones.
     const Tiling tiling = tiling_of(shape_of(index, kInstances[choose_instance(kInstances, needs)].policies), problem);
-    const Params params(problem, dropout, tiling, resources);
+    Params params(problem, dropout, tiling, resources);
     const uint32_t most_items = params.even_batch.items > 0 ? params.even_batch.items : UINT32_MAX;
     const auto blocks = smaller<uint32_t>(most_items, tiling.blocks);
-    with_element(problem.dtype, [&](auto type) {
-      with_index<kInstances.size()>(choose_instance(kInstances, params.narrowed(needs)), [&](auto instance) {
-        hopper::launch_forward<product_type(kInstances[instance].policies.storage, type), instance>(
-            index, params, blocks, static_cast<cudaStream_t>(resources.stream));
+    const auto launch = [&](size_t chosen) {
+      with_element(problem.dtype, [&](auto type) {
+        with_index<kInstances.size()>(chosen, [&](auto instance) {
+          hopper::launch_forward<product_type(kInstances[instance].policies.storage, type), instance>(
+              index, params, blocks, static_cast<cudaStream_t>(resources.stream));
+        });
       });
-    });
+    };
+    needs = params.narrowed(needs);
+    size_t instance = choose_instance(kInstances, needs);
+
+    // The narrow kernel reads FP8 so much faster that a mixed batch's decodes are worth a launch of their own.
+    needs.schedule = Schedule::kNarrowDecode;
+    const size_t narrow = choose_instance(kInstances, needs);
+    if (narrow != instance && kInstances[narrow].policies.schedule == Schedule::kNarrowDecode &&
+        params.may_mix_in_narrow_decodes()) {
+      params.share = {.least_rows = kWarpRows + 1};
+      launch(std::exchange(instance, narrow));
+      params.share = {.most_rows = kWarpRows};
+    }
+    launch(instance);
   }
 
   void launch_backward(const Backward& backward, cudaStream_t stream) const override {

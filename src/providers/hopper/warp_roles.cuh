@@ -1,5 +1,5 @@
-// A block of one producer warpgroup, some consumer warpgroups and perhaps one that widens FP8, and how they share its
-// registers.
+// A block of one producer warpgroup, some consumer warpgroups and perhaps one of helpers for FP8, and how they share
+// its registers.
 #pragma once
 
 #include "gpu/tensor_core/launch.hpp"
@@ -8,11 +8,12 @@
 namespace harken::tensor_core::hopper {
 
 // The consumers give up kLentRegisters between them to the producers.
-template <int kConsumerCount, bool kWidens = false, int kLentRegisters = 0>
+template <int kConsumerCount, bool kHasHelperGroup = false, int kLentRegisters = 0>
 struct WarpRoles {
   static constexpr int kConsumers = kConsumerCount;
   static constexpr int kConsumerWarps = 4 * kConsumers;
-  static constexpr int kProducers = kWidens ? 2 : 1;  // Widening counts as producing.
+  static constexpr bool kHasHelpers = kHasHelperGroup;
+  static constexpr int kProducers = kHasHelpers ? 2 : 1;  // The helpers count as producers.
   static constexpr int kWarpgroups = kConsumers + kProducers;
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
   static constexpr int kProducerRegisters = (kConsumers == 3 ? 32 : kConsumers == 2 ? 40 : 128) + kLentRegisters;

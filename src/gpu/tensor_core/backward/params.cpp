@@ -56,7 +56,7 @@ Backward::Backward(const Problem& problem, const Dropout& dropout, const Gradien
       scoring(make_scoring(problem)),
       tiling(tiling),
       group(problem.group_size()),
-      parts(count_parts(problem, tiling)),
+      parts(problem.indexed() ? 1 : count_parts(problem, tiling)),
       dq_slabs(divide_up(problem.q.columns, kSlabColumns)),
       query_rows(divide_up<size_t>(static_cast<size_t>(problem.q.pages) * problem.q.rows, 8) * 8),
       semaphores_per_head(query_rows / tiling.rows + problem.sequences + 1) {
@@ -70,7 +70,7 @@ Backward::Backward(const Problem& problem, const Dropout& dropout, const Gradien
     const size_t whole_tiles = static_cast<size_t>(problem.k.pages) * (problem.k.rows / tiling.keys);
     tiles = memory.take<KeyTile>(kv_heads * (whole_tiles + problem.sequences));
   }
-  if (parts > 1 || !is_aligned(gradients.dk) || !is_aligned(gradients.dv)) {
+  if (parts > 1 || problem.indexed() || !is_aligned(gradients.dk) || !is_aligned(gradients.dv)) {
     dk_sums = memory.take_like<float>(problem.k, static_cast<int32_t>(parts));
     dv_sums = memory.take_like<float>(problem.v, static_cast<int32_t>(parts));
   }

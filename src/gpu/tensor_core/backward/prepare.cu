@@ -96,13 +96,19 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     prepare(const __grid_constant__ Backward backward, const PieceTensor<Element> out,
             const PieceTensor<Element> dout) {
   if (blockIdx.x == 0) list_key_tiles(backward);
-  for_pieces(out.rows, [&](gpu::HeadRow place, int column) {
-    const Piece own_out = out.read_refined(backward.problem.out_remainder, place, column);
-    const Piece own_dout = dout.read(place, column);
+  // A team sums by shuffles, so it is at most a warp, which then takes a wider row in two goes.
+  Rows teams = out.rows;
+  teams.columns = smaller(teams.columns, 32 * 8);
+  for_pieces(teams, [&](gpu::HeadRow place, int column) {
     float sum = 0;
+#pragma unroll 1
+    for (int own = column; own < out.rows.columns; own += teams.columns) {
+      const Piece own_out = out.read_refined(backward.problem.out_remainder, place, own);
+      const Piece own_dout = dout.read(place, own);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sum = fmaf(own_out.values[i], own_dout.values[i], sum);
-    sum = sum_over_team(out.rows, sum);
+      for (int i = 0; i < 8; ++i) sum = fmaf(own_out.values[i], own_dout.values[i], sum);
+    }
+    sum = sum_over_team(teams, sum);
     if (column == 0) write_stats<Element>(backward, place, sum);
   });
 

@@ -78,14 +78,13 @@ HARKEN_DEVICE void poison_bad_sequences(const Problem& problem, Warp warp) {
 // By the warps of each block that write rows, at their end. A block that met a bad length or page must overwrite rows
 // that other blocks write. So every block signs off, which costs a sound call no round trip, and the first with such
 // news waits for the rest. They wait for nobody.
-template <bool kMayHaveLists = false>
 HARKEN_DEVICE void report_bad_sequences(const Problem& problem, Control& control, bool bad_length, const bool& bad_page,
                                         int barrier, Warp warp) {
   if (!bad_length && !problem.paged()) return;
   const int threads = 32 * static_cast<int>(warp.count);
   named_barrier_wait(barrier, threads);
   const bool reports = warp.number == 0 && lane_index() == 0 && sign_off(control, bad_length || bad_page);
-  if (named_barrier_any(barrier, threads, reports)) poison_bad_sequences<kMayHaveLists>(problem, warp);
+  if (named_barrier_any(barrier, threads, reports)) poison_bad_sequences<false>(problem, warp);
 }
 
 }  // namespace harken::tensor_core

@@ -24,7 +24,8 @@ class RemainderRow {
     const auto query = smaller<uint32_t>(launch.group.quotient(unit_row), sequence.q_len - 1);
     const uint32_t token = sequence.q_page * problem.out.rows + sequence.q_begin + query;  // See kMaxQueryRows.
     const uint32_t head = item.kv_head * launch.group.divisor() + launch.group.remainder(unit_row);
-    first_ = problem.out_remainder + uint64_t{token * problem.out.heads + head} * problem.out.columns + first_column;
+    // With large heads, `out` is only half of a row.
+    first_ = problem.out_remainder + uint64_t{token * problem.out.heads + head} * problem.v.columns + first_column;
 
     // Puts back what truncation takes on average. `out` is too coarse to show it, but it would be the largest error of
     // a long row's gradients.

@@ -13,12 +13,13 @@ class BatchSummary {
  public:
   static constexpr bool kSorted = false;
 
-  // By every thread of the block, before a barrier. The other functions are for whole warps, after it.
-  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group) {
+  // By every thread of the block, before a barrier. The other functions are for whole warps, after it. A `share` is
+  // for batches of at most kKeptSequences.
+  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group, LaunchShare share = {}) {
     Totals totals{};
 #pragma unroll 1
     for (uint32_t index = threadIdx.x; index < static_cast<uint32_t>(problem.sequences); index += kWarps * 32) {
-      const Sequence sequence = resolve_sequence(problem, static_cast<int32_t>(index));
+      const Sequence sequence = share.of(resolve_sequence(problem, static_cast<int32_t>(index)), group.divisor());
       if (index < kKeptSequences) sequences_[index] = sequence;
       const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
 #pragma unroll

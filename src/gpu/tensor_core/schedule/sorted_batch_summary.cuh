@@ -16,7 +16,7 @@ class SortedBatchSummary {
   static_assert(kKeptSequences % 32 == 0, "Named barriers count whole warps.");
 
   // By every thread of the block, before a barrier. The other functions are for whole warps, after it.
-  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group) {
+  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group, LaunchShare share) {
     // A warp without sequences holds nobody up, and is free for other work.
     if (uniform(threadIdx.x) >= static_cast<uint32_t>(problem.sequences)) {
       if (lane_index() == 0) totals_[threadIdx.x / 32] = {};
@@ -25,7 +25,8 @@ class SortedBatchSummary {
       return;
     }
     const bool exists = threadIdx.x < static_cast<uint32_t>(problem.sequences);
-    const Sequence sequence = exists ? resolve_sequence(problem, static_cast<int32_t>(threadIdx.x)) : Sequence{};
+    const Sequence sequence =
+        exists ? share.of(resolve_sequence(problem, static_cast<int32_t>(threadIdx.x)), group.divisor()) : Sequence{};
     const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
     const uint32_t chunk_cost = chunks_of(problem, sequence, group.divisor(), kTileKeys, kMostChunkKeys).first_tile(1);
     const uint32_t warps_cost = __reduce_add_sync(kAllLanes, load.units * load.cost);

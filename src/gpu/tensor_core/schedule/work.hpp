@@ -29,13 +29,17 @@ inline constexpr int32_t kKeptSequences = 256;
 
 // Room for the partial results of split units. Units that find none left are walked whole.
 inline constexpr uint32_t kPartialsPerQueue = 2048;
+inline constexpr uint32_t kMostSplitRows = kQueues * kPartialsPerQueue / 2;  // Runs of 8. Each has two chunks or more.
 
-// A control block. Every kernel leaves it zeroed.
+// A control block. Every call leaves it zeroed.
 struct Control {
   uint32_t items_drawn[kQueues];
   uint32_t blocks_done;
   uint32_t has_reporter;
-  uint32_t chunks_done[kQueues * kPartialsPerQueue / 2];
+  uint32_t chunks_done[kMostSplitRows];
+  // What a kernel leaves for a launch that combines after it.
+  uint32_t split_rows;
+  uint32_t saw_bad_sequence;
 };
 static_assert(sizeof(Control) <= HARKEN_CONTROL_BYTES);
 
@@ -136,6 +140,18 @@ HARKEN_HOST_DEVICE uint32_t item_cost(const Sequence& sequence, const Window& wi
   return smaller<uint32_t>(sequence.k_len - unseen, reach) / tile_keys + 1;
 }
 
+// The sequences that a launch takes, by the rows of their units. To it the others have no queries.
+struct LaunchShare {
+  uint32_t least_rows = 0;
+  uint32_t most_rows = UINT32_MAX;
+
+  HARKEN_HOST_DEVICE Sequence of(Sequence sequence, uint32_t group_size) const {
+    const uint32_t rows = sequence.q_len * group_size;
+    if (rows < least_rows || rows > most_rows) sequence.q_len = 0;
+    return sequence;
+  }
+};
+
 // What the schedule needs to know of a sequence. Costs only steer it, so a sum of them may wrap.
 struct Load {
   int queue;
@@ -161,13 +177,22 @@ HARKEN_HOST_DEVICE uint32_t count_decoders(uint32_t decode_cost, uint32_t prefil
   return blocks * decoding / (decoding + 4 * (prefill_cost / scale) + 1);
 }
 
-// Whether a unit would outlast the others, starting with `cost_left` to do in its queue. A split costs microseconds,
-// and a block speeds up as the others finish, so some lateness is better left alone. Less is, behind split units, since
-// their items are short and end together.
+// Whether a unit would outlast the others by more than `slack`, starting with `cost_left` to do in its queue.
+HARKEN_HOST_DEVICE bool ends_later_than(uint32_t slack, uint32_t cost, uint32_t cost_left, uint32_t blocks) {
+  return cost > larger(slack, 4U) && (cost - slack) * blocks > cost_left;
+}
+
+// A split costs microseconds, and a block speeds up as the others finish, so some lateness is better left alone. Less
+// is, behind split units, since their items are short and end together.
 HARKEN_HOST_DEVICE bool would_end_late(uint32_t cost, uint32_t cost_left, bool starts_at_once, bool follows_split,
                                        uint32_t blocks) {
-  const uint32_t slack = starts_at_once ? cost / 4 : follows_split ? 4 : 16;
-  return cost > larger(slack, 4U) && (cost - slack) * blocks > cost_left;
+  return ends_later_than(starts_at_once ? cost / 4 : follows_split ? 4 : 16, cost, cost_left, blocks);
+}
+
+// With large heads a tile takes longer, and what a split costs is the traffic of its partials, which grows with the
+// rows.
+HARKEN_HOST_DEVICE uint32_t large_head_slack(int queue, uint32_t tile_keys) {
+  return (queue == kDecodeQueue ? 512 : 1536) / tile_keys;
 }
 
 // Whether a unit would outlast the others even if it went first.

@@ -116,6 +116,12 @@ class OnlineSoftmax {
   HARKEN_DEVICE Rescale update_max(float (&scores)[kScores], float scale_log2) {
     float top[2];
     find_tops(scores, top);
+    return update_max(scores, top, scale_log2);
+  }
+
+  // The same for a part of a tile. `top` is of the whole.
+  template <int kScores>
+  HARKEN_DEVICE Rescale update_max(float (&scores)[kScores], const float (&top)[2], float scale_log2) {
     Rescale rescale{__any_sync(kAllLanes, outgrows(0, top[0], scale_log2) || outgrows(1, top[1], scale_log2)) != 0,
                     {1, 1},
                     {offset_[0], offset_[1]}};
@@ -132,9 +138,10 @@ class OnlineSoftmax {
 
   // Turns the scores into weights, in place. It has no branch, so the compiler can weave it into a product.
   template <int kScores>
-  HARKEN_DEVICE void exponentiate(float (&scores)[kScores], float scale_log2, const Rescale& rescale) {
+  HARKEN_DEVICE void exponentiate(float (&scores)[kScores], float scale_log2, const Rescale& rescale,
+                                  Range part = {0, kScores}) {
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) exponentiate_one(scores[i], row_of(i), scale_log2, rescale);
+    for (int i = part.begin; i < part.end; ++i) exponentiate_one(scores[i], row_of(i), scale_log2, rescale);
   }
 
   // The same for one of a lane's rows, where the other may be spare.
@@ -145,6 +152,8 @@ class OnlineSoftmax {
       if (row_of(i) == row) exponentiate_one(scores[i], row, scale_log2, rescale);
     }
   }
+
+  HARKEN_DEVICE float reference(int row) const { return reference_[row]; }
 
   // Called by all lanes together.
   HARKEN_DEVICE RowState state(int row) const { return {reference_[row], sum_over_row(sum_[row])}; }

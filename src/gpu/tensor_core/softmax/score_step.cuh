@@ -45,12 +45,14 @@ HARKEN_DEVICE void apply_score_ops(const Launch& launch, Scores<Config>& scores,
   }
 }
 
-template <typename Config>
-HARKEN_DEVICE void apply_mask(const Subtile<Config>& rows, Scores<Config>& scores, int32_t tile) {
+// The scores may be a part of the tile's, after `skipped_keys`.
+template <typename Config, int kScores>
+HARKEN_DEVICE void apply_mask(const Subtile<Config>& rows, float (&scores)[kScores], int32_t tile,
+                              int32_t skipped_keys = 0) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     mask_row(scores, row, rows.launch.problem.window.visible(rows.position(row), rows.item.sequence.k_len),
-             tile * Config::kKeys);
+             tile * Config::kKeys + skipped_keys);
   }
 }
 

@@ -12,13 +12,13 @@ namespace harken::tensor_core {
 // A partial keeps the order of the fragments, so that a warp moves whole lines: for every 16 columns it has a float4
 // for each lane, with columns 2q, 2q + 1, 2q + 8 and 2q + 9 of row lane / 4, where q is lane % 4. In a narrow kernel
 // they are columns 4q to 4q + 3.
-template <typename Config>
+template <typename Config, int kWarps = 4>  // That share a row in a combine.
 class SplitKv {
  public:
   using Out = float[Config::kHeadDimV / 2];
   static constexpr int kGroups = Config::kHeadDimV / 16;
-  // Where the warps share a row, each takes every fourth group of columns.
-  static constexpr int kWarpGroups = divide_up(kGroups, 4);
+  // Where the warps share a row, they take the groups of columns in turn.
+  static constexpr int kWarpGroups = divide_up(kGroups, kWarps);
   using Share = float4[kWarpGroups];
 
   HARKEN_DEVICE SplitKv(const Launch& launch, char* shared_partials, const typename Config::Item& item, int subtile)
@@ -30,7 +30,11 @@ class SplitKv {
     const bool chunked = uniform(subtile.is_chunked());
     if (chunked && uniform(has_earlier())) combine_earlier(rows, out, [] {});
     if (chunked && uniform(lacks_others())) {
-      if (hand_on(rows, out)) combine_all();
+      if constexpr (Config::kCombinesApart) {
+        store(rows, out);
+      } else if (hand_on(rows, out)) {
+        combine_all();
+      }
     } else {
       store_subtile(subtile, rows, out, staging, [] {});
     }
@@ -38,6 +42,9 @@ class SplitKv {
 
   // Whether the result over earlier chunks waits for this one.
   HARKEN_DEVICE bool has_earlier() const { return !item_.split.is_split() && item_.chunk > chunks().begin; }
+
+  // The same for an item that may have no chunks: whether the block's item before had the same rows.
+  HARKEN_DEVICE bool continues_unit() const { return chunks().size() > 1 && has_earlier(); }
 
   // Whether the result is partial still, once that is combined in.
   HARKEN_DEVICE bool lacks_others() const { return item_.split.is_split() || item_.chunk + 1 < chunks().end; }
@@ -96,8 +103,8 @@ class SplitKv {
     return uniform(item_.split.is_split()) && is_last_chunk_done();
   }
 
-  // The same for a split unit whose rows the warps share.
-  [[nodiscard]] HARKEN_DEVICE bool hand_on(const RowState (&rows)[2], const Share (&sums)[2], int warp) const {
+  // Stores a chunk of a split unit whose rows the warps share. It must then be counted.
+  HARKEN_DEVICE void store(const RowState (&rows)[2], const Share (&sums)[2], int warp) const {
     const int lane = lane_index();
     Partial* to = split_partials(item_.chunk);
 #pragma unroll
@@ -105,28 +112,40 @@ class SplitKv {
       if (lane / 4 + 8 * row >= live_rows()) continue;
       if (warp == 0 && lane % 4 == 0) to[row].states[lane / 4] = rows[row];
 #pragma unroll
-      for (int i = 0; i < kWarpGroups; ++i) to[row].values[warp + 4 * i][lane] = sums[row][i];
+      for (int i = 0; i < kWarpGroups; ++i) to[row].values[warp + kWarps * i][lane] = sums[row][i];
     }
-    return is_last_chunk_done();
+  }
+
+  // By one thread, once the chunk is stored. True for the unit's last.
+  [[nodiscard]] HARKEN_DEVICE bool count_chunk() const {
+    const uint32_t counter = item_.split.counter(unit_partials(), item_.kv_head, first_row());
+    return count_and_test_last(&launch_.control->chunks_done[counter], chunks().size());
   }
 
   // Combines all chunks into the output, a partial at a time.
   HARKEN_DEVICE void combine_all() const {
-    const int lane = lane_index();
     const int warp = uniform(threadIdx.x % kWarpgroupThreads / 32);
     const uint32_t rows = uniform(live_rows());
 #pragma unroll 1
-    for (uint32_t first = 0; first < rows; first += kPartialRows) {
-      const uint32_t row = first + lane / 4;
-      RowState state;
-      Share sums = {};
-      const Partial* from = split_partials(chunks().begin) + first / kPartialRows;
+    for (uint32_t first = 0; first < rows; first += kPartialRows) combine_share(first, rows, warp);
+  }
+
+  // The same for one warp's share of the partial that starts at row `first`.
+  HARKEN_DEVICE void combine_share(uint32_t first, uint32_t rows, int warp) const {
+    const uint32_t row = first + lane_index() / 4;
+    RowState state;
+    Share sums = {};
+    const Partial* from = split_partials(chunks().begin) + first / kPartialRows;
 #pragma unroll 1
-      for (int left = uniform(chunks().size()); left > 0; left -= kChunksInFlight) {
-        combine_chunks(from, row < rows ? left : 0, warp, state, sums);
-      }
-      store_share(row, state, sums, warp);
+    for (int left = uniform(chunks().size()); left > 0; left -= kChunksInFlight) {
+      combine_chunks(from, row < rows ? left : 0, warp, state, sums);
     }
+    store_share(row, state, sums, warp);
+  }
+
+  HARKEN_DEVICE uint32_t live_rows() const {
+    if (Config::kCombinesApart && unit_rows() < first_row()) return 0;  // The second block of a pair may have none.
+    return smaller<uint32_t>(unit_rows() - first_row(), Config::kIsNarrow ? kWarpRows : kSubtileRows);
   }
 
   // Writes a warp's share of one of the subtile's rows to the output.
@@ -136,22 +155,21 @@ class SplitKv {
     const Destination to = finish_row<Config>(launch_, item_, first_row() + row, state, column);
 #pragma unroll
     for (int i = 0; i < kWarpGroups; ++i) {
-      store_pair<Config>(launch_, to, 64 * i, sums[i].x, sums[i].y);
-      store_pair<Config>(launch_, to, 64 * i + kSecondPair, sums[i].z, sums[i].w);
+      store_pair<Config>(launch_, to, 16 * kWarps * i, sums[i].x, sums[i].y);
+      store_pair<Config>(launch_, to, 16 * kWarps * i + kSecondPair, sums[i].z, sums[i].w);
     }
     if (!keeps_remainder<Config>(launch_)) return;
     const RemainderRow<Config> remainder(launch_, item_, subtile_, first_row() + row, to, column);
 #pragma unroll
     for (int i = 0; i < kWarpGroups; ++i) {
-      remainder.store_pair(64 * i, sums[i].x, sums[i].y);
-      remainder.store_pair(64 * i + kSecondPair, sums[i].z, sums[i].w);
+      remainder.store_pair(16 * kWarps * i, sums[i].x, sums[i].y);
+      remainder.store_pair(16 * kWarps * i + kSecondPair, sums[i].z, sums[i].w);
     }
   }
 
  private:
   // Twice as many would cost small decodes up to 3 us, as there is more code to fetch.
-  // Large heads have four times as much to combine, so there the wait for memory counts for more.
-  static constexpr int kChunksInFlight = kWarpGroups <= 2 || Config::kSubtileThreads > kWarpgroupThreads ? 8 : 4;
+  static constexpr int kChunksInFlight = Config::kCombinesApart ? 16 / kWarpGroups : kWarpGroups <= 2 ? 8 : 4;
 
   struct Partial {
     float4 values[kGroups][32];
@@ -175,10 +193,9 @@ class SplitKv {
   }
 
   HARKEN_DEVICE bool is_last_chunk_done() const {
-    named_barrier_wait(Config::barrier_of_subtile(subtile_), Config::kSubtileThreads);
-    uint32_t* counter = &launch_.control->chunks_done[item_.split.counter(unit_partials(), item_.kv_head, first_row())];
-    const bool last = threadIdx.x % Config::kSubtileThreads == 0 && count_and_test_last(counter, chunks().size());
-    return uniform(named_barrier_any(Config::barrier_of_subtile(subtile_), Config::kSubtileThreads, last));
+    named_barrier_wait(Config::barrier_of_subtile(subtile_), kWarpgroupThreads);
+    const bool last = threadIdx.x % kWarpgroupThreads == 0 && count_chunk();
+    return uniform(named_barrier_any(Config::barrier_of_subtile(subtile_), kWarpgroupThreads, last));
   }
 
   // Combines up to kChunksInFlight of the `count` chunks at `from`, and moves it on.
@@ -197,11 +214,13 @@ class SplitKv {
 #pragma unroll
       for (int i = 0; i < kWarpGroups; ++i) {
         values[chunk][i] = {};
-        load_past_l1_if(chunk < count && (kGroups % 4 == 0 || warp + 4 * i < kGroups),
-                        first_values + chunk * stride_bytes + 4 * i * sizeof from->values[0], values[chunk][i]);
+        load_past_l1_if(chunk < count && (kGroups % kWarps == 0 || warp + kWarps * i < kGroups),
+                        first_values + chunk * stride_bytes + kWarps * i * sizeof from->values[0], values[chunk][i]);
       }
     }
     from += kChunksInFlight * stride;
+    // Without a branch here, ptxas would wait for the first reads before it starts the others.
+    if (Config::kCombinesApart && !__any_sync(kAllLanes, count > 0)) return;
 #pragma unroll
     for (int chunk = 0; chunk < kChunksInFlight; ++chunk) {
       const Combine combine(state, {states[chunk].x, states[chunk].y}, launch_.scoring.scale_log2);
@@ -231,10 +250,6 @@ class SplitKv {
   HARKEN_DEVICE uint32_t unit_rows() const { return item_.sequence.q_len * launch_.group.divisor(); }
   HARKEN_DEVICE uint32_t unit_partials() const { return (unit_rows() + kPartialRows - 1) / kPartialRows; }
   HARKEN_DEVICE uint32_t first_row() const { return item_.first_row + subtile_ * kSubtileRows; }
-
-  HARKEN_DEVICE uint32_t live_rows() const {
-    return smaller<uint32_t>(unit_rows() - first_row(), Config::kIsNarrow ? kWarpRows : kSubtileRows);
-  }
 
   HARKEN_DEVICE Range chunks() const { return item_.chunks[subtile_]; }
 

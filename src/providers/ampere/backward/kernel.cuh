@@ -25,7 +25,7 @@ template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const Backward& params, cudaStream_t stream) {
   with_index<kBackwardShapes.size()>(shape, [&](auto index) {
     using Own = BackwardConfig<Dtype<kType>, kBackwardShapes[index], kIsGeneral>;
-    static_assert(sizeof(BackwardShared<Own>) <= kMaxSharedBytes);
+    static_assert(sizeof(BackwardShared<Own>) <= kLeastSharedBytes);
     launch_with_shared<backward<Own>>(params, params.tiling.blocks, kBackwardThreads, sizeof(BackwardShared<Own>),
                                       stream);
   });

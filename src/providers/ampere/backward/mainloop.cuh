@@ -195,23 +195,7 @@ class KeyGradients {
         for (int i = 0; i < kAcross; ++i) multiply_add<Element>(dq[down] + 8 * i, a, b[i]);
       }
     }
-
-    const uint32_t query = first + lane % 4 * 2;
-    float* slab = plan.dq + column / kSlabColumns * backward_.query_rows * kSlabColumns;
-    float* const to[2] = {slab + (fragment_order(plan.row_in_eight + query, column / 8 % 8) + lane / 4),
-                          slab + (fragment_order(plan.row_in_eight + query + 1, column / 8 % 8) + lane / 4)};
-    const auto add_rows = [&](int live) {
-#pragma unroll
-      for (int i = 0; i < 4 * kAcross; ++i) {
-        const int later = i / 2 * 8, odd = i % 2;
-        if (later + odd >= live) return;
-#pragma unroll
-        for (int piece = 0; piece < 2 * kDown; ++piece) {
-          add_global(to[odd] + fragment_order(later, piece), dq[piece / 2][later / 2 + piece % 2 * 2 + odd]);
-        }
-      }
-    };
-    plan.queries == kRows ? add_rows(kRows) : add_rows(plan.queries - query);
+    add_to_dq_sums<Config>(backward_, plan, column, first, lane, dq);
   }
 
   // By the warps with dv. Fills kCount rows of a tile, from row `first` on. A narrow tile gets the last columns. Rows

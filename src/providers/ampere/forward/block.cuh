@@ -2,8 +2,9 @@
 #pragma once
 
 #include "gpu/tensor_core/schedule/item.cuh"
+#include "gpu/tensor_core/tile.cuh"
 #include "providers/ampere/instances.hpp"
-#include "providers/ampere/tile.cuh"
+#include "providers/ampere/next_item.cuh"
 
 namespace harken::tensor_core::ampere {
 
@@ -35,12 +36,6 @@ struct Config : PolicyConfig<kPolicies> {
 struct alignas(16) Origin {
   uint64_t first_row;     // The KV head's, in the sequence or in the pool.
   const uint32_t* pages;  // The sequence's row of the table.
-};
-
-struct Progress {
-  Assignment assignment;
-  int32_t chunks_before;
-  bool another_follows;
 };
 
 template <typename Config>

@@ -9,31 +9,6 @@
 
 namespace harken::tensor_core::ampere {
 
-// Run by the first warp. What lasts from one item to the next is in shared memory, to leave attention the registers.
-template <typename Config>
-HARKEN_DEVICE void write_next_item(const Params& params, Shared<Config>& shared, bool is_first) {
-  auto& item = shared.item;
-  Progress progress = shared.progress[lane_index()];
-  typename Config::Scheduler scheduler(params.problem, params.group, *params.control, shared.scheduler);
-  for (int32_t tiles = 0; tiles <= 0; is_first = false) {
-    if (is_first || !uniform(progress.another_follows)) {
-      is_first ? scheduler.start() : scheduler.draw();
-      progress.assignment = scheduler.assignment();
-      progress.chunks_before = 0;
-      if (progress.assignment.plan < 0) {
-        item.tiles = {};
-        break;
-      }
-    }
-    const auto written = item.write_chunk(params, shared.scheduler.plans[progress.assignment.plan], progress.assignment,
-                                          progress.chunks_before++);
-    progress.another_follows = written.another_follows;
-    tiles = written.tiles;
-  }
-  shared.progress[lane_index()] = progress;
-  if (lane_index() == 31) Loader<Config>(params, shared).prepare();
-}
-
 template <typename Config>
 HARKEN_DEVICE void run_one_item(const Params& params, Shared<Config>& shared) {
   if (uniform(threadIdx.x < 32)) {
@@ -54,7 +29,10 @@ HARKEN_DEVICE void run_scheduled_items(const Params& params, Shared<Config>& sha
   if (problem.packed()) gpu::zero_padding<uint16_t>(problem, Warp{blockIdx.x * kWarps + warp(), gridDim.x * kWarps});
   for (bool is_first = true;; is_first = false) {
     __syncthreads();
-    if (warp() == 0) write_next_item(params, shared, is_first);
+    if (warp() == 0) {
+      write_next_item<Config>(params, shared, is_first, [] { return true; });
+      if (lane_index() == 31) Loader<Config>(params, shared).prepare();
+    }
     __syncthreads();
     if (uniform(shared.item.tiles.empty())) break;
     Mainloop<Config>(params, shared).run();
@@ -82,7 +60,7 @@ void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStr
   with_index<shapes_for(kInstances[kInstance].policies.storage).size()>(shape, [&](auto index) {
     using Own = Config<Dtype<kType>, index, kInstances[kInstance].policies>;
     constexpr int kBytes = Own::kShape.shared_bytes();
-    static_assert(sizeof(Shared<Own>) <= kBytes && kBytes <= kMaxSharedBytes);
+    static_assert(sizeof(Shared<Own>) <= kBytes && kBytes <= kLeastSharedBytes);
     launch_with_shared<forward<Own>>(params, blocks, kThreads, kBytes, stream);
   });
 }

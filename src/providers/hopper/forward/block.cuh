@@ -19,15 +19,17 @@ inline constexpr int kLeadTiles = 2;
 inline constexpr int kConsumersBarrier = 1;
 inline constexpr int kFirstPingPongBarrier = 2;
 inline constexpr int kFirstSubtileBarrier = 5;
+inline constexpr int kStartBarrier = 13;
+
+inline constexpr int kWeightStages = 2;  // Between the two halves of a narrow decode.
 
 constexpr int count_slabs(int columns, bool is_fp8) {
   return is_fp8 ? fp8_slabs(columns) : divide_up(columns, kSlabColumns);
 }
 
 template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
-struct Config
-    : PolicyConfig<kPolicies>,
-      WarpRoles<shape_of(kShapeIndex, kPolicies).consumers, shape_of(kShapeIndex, kPolicies).fp8_stages != 0> {
+struct Config : PolicyConfig<kPolicies>,
+                WarpRoles<shape_of(kShapeIndex, kPolicies).consumers, kPolicies.storage == Storage::kFp8> {
   using Element = ElementType;
   static constexpr Shape kShape = shape_of(kShapeIndex, kPolicies);
   static constexpr bool kDecodes = kPolicies.decodes();
@@ -95,8 +97,14 @@ struct Fp8Buffers {};
 
 template <typename Config>
 requires Config::kIsNarrow struct Fp8Buffers<Config> {
-  // Two tiles' worth. A lane has four scores for each of its two rows and each 16 keys.
-  float4 scores[2][2][Config::kKeys / 16][32];
+  struct {
+    float4 rows[2][Config::kKeys / 16][32];  // A lane has four for each of its rows and each 16 keys.
+    float4 factors_and_references[32];       // Of its two rows.
+  } weights[kWeightStages];
+  float2 tops[kWeightStages][4][32];  // Of each scorer's lanes.
+  Ring<kWeightStages> weight_ring;
+  Barrier chunk_stored, chunk_counted;
+  bool was_last_chunk;
 };
 
 template <typename Config>
@@ -158,16 +166,18 @@ struct Shared : Fp8Buffers<Config> {
     if constexpr (Config::kDecodes) {
       for (int32_t& sequence : bad_sequences) sequence = -1;
     }
-    constexpr int kLoadingWarps = 3, kWideningWarps = Config::kWidens ? 4 : 0;
+    constexpr int kLoadingWarps = 3, kHelperWarps = Config::kHasHelpers ? 4 : 0;
     constexpr int kLoadArrivals = Config::kGathersKeys ? 1 + Barrier::kCopyArrivals : 1;
-    item_ring.init(Config::kConsumerWarps + kLoadingWarps + kWideningWarps);
+    item_ring.init(Config::kConsumerWarps + kLoadingWarps + kHelperWarps);
     for (auto& ring : q_rings) ring.init(4, 1 + Barrier::kCopyArrivals);
-    for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps, Config::kWidens ? kWideningWarps : kLoadArrivals);
+    for (auto& ring : kv_rings) ring.init(Config::kConsumerWarps, Config::kWidens ? kHelperWarps : kLoadArrivals);
     if constexpr (Config::kWidens) {
-      for (auto& ring : this->fp8_rings) ring.init(kWideningWarps, kLoadArrivals);
+      for (auto& ring : this->fp8_rings) ring.init(kHelperWarps, kLoadArrivals);
     }
+    if constexpr (Config::kIsNarrow)
+      this->weight_ring.init(4, 4), this->chunk_stored.init(4), this->chunk_counted.init(1);
     if constexpr (Config::kFp8Products) {
-      for (Barrier& barrier : this->transposed) barrier.init(4);
+      for (Barrier& barrier : this->transposed) barrier.init(kLoadingWarps);
       for (Barrier& barrier : this->turns) barrier.init(1);
     }
     item_nearly_loaded.init(1);

@@ -4,8 +4,7 @@
 // registers that held the scores, so a consumer works on one tile at a time, and the others keep the tensor cores busy
 // meanwhile. They take turns at the exponentials, which are as slow as both products at head size 128.
 //
-// It waits at the same rings as Consumer, but for V. The first consumer waits for that stage of kv_rings[1], transposes
-// it while its own Q K runs, and arrives at `transposed`, where all wait before P V.
+// It waits at the same rings as Consumer, but for V, which is ready only once it is `transposed` (transpose.cuh).
 #pragma once
 
 #include "gpu/tensor_core/epilogue/epilogue.cuh"
@@ -14,7 +13,6 @@
 #include "gpu/tensor_core/softmax/tile_softmax.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/hopper/forward/block.cuh"
-#include "providers/hopper/forward/transpose.cuh"
 
 namespace harken::tensor_core::hopper {
 
@@ -91,17 +89,9 @@ class Fp8Consumer {
     start_rows_by_rows<E4m3, Config::kHeadDim>(scores, shared_address(shared_.q[q_at_.stage()][index_]),
                                                Config::kQuerySlabBytes, shared_address(shared_.k[keys_at_.stage()]),
                                                Config::kKeySlabBytes);
-    if (index_ == 0) transpose_values();
     wgmma_wait<0>();
     pin(scores);
     release(shared_.kv_rings[0], keys_at_);
-  }
-
-  HARKEN_DEVICE void transpose_values() {
-    shared_.kv_rings[1].wait_full(values_at_);
-    transpose_slabs<Config::kSlabsV>(values());
-    fence_async_proxy();
-    shared_.transposed[values_at_.stage()].arrive();
   }
 
   // There it costs nothing.
@@ -155,7 +145,6 @@ class Fp8Consumer {
     for (count = uniform(count); count > 0; --count) {
       shared_.kv_rings[0].wait_full(keys_at_);
       release(shared_.kv_rings[0], keys_at_);
-      if (index_ == 0) transpose_values();
       wait_turn();
       pass_turn();
       wait_for_values();

@@ -4,7 +4,7 @@
 //   warp 1       producer of Q                                             q_producer.cuh
 //   warps 2, 3   producers of K and of V                                   kv_producer.cuh
 //   then         consumers: warpgroups that attend, with 64 rows each      consumer.cuh, or another *_consumer.cuh
-//   last         for an FP8 cache, a warpgroup that widens K and V         widening.cuh
+//   last         for an FP8 cache, helpers: they widen K and V             widening.cuh
 //
 // They meet at rings of buffers in shared memory (block.cuh), each stage guarded by a `full` and an `empty` mbarrier.
 // The rings keep running from one item to the next.
@@ -14,6 +14,9 @@
 //   kv_rings[0, 1]   guard k, v     written by warps 2 and 3, read by every consumer
 //
 // Where there are widening warps, warps 2 and 3 write to fp8_rings[0, 1] instead, and those warps fill kv_rings.
+//
+// In a narrow decode the helpers find the weights (narrow_scorer.cuh), warp 0 also loads Q, and warp 1 counts chunks
+// (narrow_consumer.cuh). With FP8 products, warps 1 to 3 also transpose V (transpose.cuh).
 //
 // The producers have only 32 or 40 registers. A branch that lanes may take differently makes ptxas give up uniform
 // registers for the whole loop around it, which shows as spills there, or as R2UR between a consumer's HGMMAs. So pass
@@ -43,19 +46,40 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
   if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
   if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
-  const bool widens = Config::kWidens && warp >= 4 + Config::kConsumerWarps;
-  if (Config::kDecodes ? !widens : !Config::kAnyBatch || params.even_batch.items == 0)
-    shared.scheduler.summary.read_lengths(problem, params.group);
-  if (Config::kDecodes && warp == Config::kThreads / 32 - 2) read_ahead(params);
-  __syncthreads();
+  const bool helps = Config::kHasHelpers && warp >= 4 + Config::kConsumerWarps;
+  if (Config::kDecodes ? !helps : !Config::kAnyBatch || params.even_batch.items == 0)
+    shared.scheduler.summary.read_lengths(problem, params.group, Config::kHasHelpers ? params.share : LaunchShare{});
+  constexpr int kReaders = Config::kIsNarrow ? 2 : Config::kDecodes ? 1 : 0;
+  const uint32_t reader = Config::kThreads / 32 - 2 - warp;
+  const bool reads_ahead = kReaders > 0 && reader <= kReaders - 1U;
+  if (reads_ahead) read_ahead(params, reader);
+  if constexpr (Config::kIsNarrow) {
+    // Small pages take microseconds to ask for. Those warps have read no lengths, so the others do not wait for them.
+    constexpr int kStarters = 32 * (kReaders + 1);
+    if (warp == Config::kThreads / 32 - 1) named_barrier_arrive(kStartBarrier, kStarters);
+    reads_ahead ? named_barrier_wait(kStartBarrier, kStarters)
+                : named_barrier_wait(0, Config::kThreads - 32 * kReaders);
+  } else {
+    __syncthreads();
+  }
 
   // The two say the same, but ptxas puts the producers' code first after the second, which suits small calls.
   if (Config::kAnyBatch ? warp < 4 : uniform(threadIdx.x < kWarpgroupThreads)) {
     Config::become_producer();
+    const auto is_item = [](const auto& /*item*/) { return true; };
     if (warp == 0) {
-      run_scheduler<Config>(params, shared, [](const auto& /*item*/) { return true; });
+      if constexpr (Config::kIsNarrow) {
+        QueryProducer<Config> queries(params, shared);
+        run_scheduler<Config>(params, shared, LoneBlock{}, is_item, [&](const auto& item) { queries.load(item); });
+      } else {
+        run_scheduler<Config>(params, shared, LoneBlock{}, is_item, [](const auto& /*item*/) {});
+      }
     } else if (warp == 1) {
-      produce_queries(params, shared);
+      if constexpr (Config::kIsNarrow) {
+        count_chunks(params, shared);
+      } else {
+        QueryProducer<Config>(params, shared).run();
+      }
     } else if constexpr (Config::kValueStages == Config::kStages) {
       KvProducer<Config>(params, shared, warp - 2).run();
     } else if (warp == 2) {
@@ -63,9 +87,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
     } else {
       KvProducer<Config, Config::kValueStages>(params, shared, 1).run();
     }
-  } else if (widens) {
+  } else if (Config::kIsNarrow ? uniform(threadIdx.x >= 2 * kWarpgroupThreads) : helps) {  // Likewise.
     Config::become_producer();
     if constexpr (Config::kWidens) widen_keys_and_values(params, shared);
+    if constexpr (Config::kIsNarrow) NarrowScorer<Config>(params, shared).run();
   } else {
     Config::become_consumer();
     if (problem.packed()) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "providers/hopper/forward/gather.cuh"
+#include "providers/hopper/forward/transpose.cuh"
 
 namespace harken::tensor_core::hopper {
 
@@ -12,7 +13,7 @@ template <typename Config, int kStages = Config::kLoadStages>
 class KvProducer {
  public:
   HARKEN_DEVICE KvProducer(const Params& params, Shared<Config>& shared, int operand)
-      : params_(params), shared_(shared), operand_(operand) {}
+      : params_(params), shared_(shared), operand_(operand), transposer_(shared) {}
 
   HARKEN_DEVICE void run() {
     if (!Config::kWidens && operand_ == 0) zero_unloaded_slabs(source(), Config::kSlabs, shared_.k, sizeof shared_.k);
@@ -26,6 +27,7 @@ class KvProducer {
       sequence_ = uniform(item().sequence.index);
       uint32_t found_end = 0;
       for (int32_t tile = begin; tile < end; ++tile, at_.advance()) {
+        if (Config::kFp8Products && tile >= begin + kTransposeLag) transpose();
         if (!Config::kDecodes && operand_ == 0 && tile > begin && tile + kLeadTiles == end)
           shared_.item_nearly_loaded.arrive();
         const uint32_t first_key = tile * Config::kKeys;
@@ -44,21 +46,27 @@ class KvProducer {
           lanes_key_ = first_key + lane_index() * source().box_rows;
           find_keys(lanes_key_, lanes_slot_);
           found_end = first_key + 32 * source().box_rows;
+          if constexpr (Config::kIsNarrow) warm_table(lanes_key_ + 32 * source().box_rows);
         }
         load_boxes(first_key);
       }
       if (Config::kDecodes && operand_ == 0 && end - begin > kLeadTiles) shared_.item_nearly_loaded.arrive();
       shared_.item_ring.release(item_at_);
+#pragma unroll 1
+      for (int left = Config::kFp8Products ? smaller(end - begin, kTransposeLag) : 0; left > 0; --left) transpose();
     }
   }
 
  private:
   static constexpr int kMostSlabs = larger(Config::kLoadSlabs, Config::kLoadSlabsV);
+  static constexpr int kTransposeLag = 2;  // Tiles behind the loads, so that V has landed.
 
   struct Slot {
     int32_t page;
     uint32_t row;
   };
+
+  HARKEN_DEVICE void transpose() { transposer_.transpose_next(2 + operand_, 1); }
 
   HARKEN_DEVICE void load_boxes(uint32_t first_key) {
     const Source& from = source();
@@ -90,7 +98,7 @@ class KvProducer {
     if (Config::kGathersKeys) full().skip_copies();
     full().arrive_expecting(from.slabs * loaded_bytes);
     if (read_once) {
-      for_each_slab([&](int column, uint32_t to) { box.load_once(column, to, full()); });
+      for_each_slab([&](int column, uint32_t to) { box.load(column, to, full(), l2_policy(true)); });
     } else {
       for_each_slab([&](int column, uint32_t to) { box.load(column, to, full()); });
     }
@@ -203,6 +211,7 @@ class KvProducer {
   const Params& params_;
   Shared<Config>& shared_;
   const int operand_;
+  ValueTransposer<Config> transposer_;
   Cursor<Config::kItemStages> item_at_;
   Cursor<kStages> at_;
   uint32_t sequence_;

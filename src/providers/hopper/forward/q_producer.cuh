@@ -3,6 +3,7 @@
 #pragma once
 
 #include "providers/hopper/forward/gather.cuh"
+#include "providers/hopper/forward/transpose.cuh"
 
 namespace harken::tensor_core::hopper {
 
@@ -37,27 +38,47 @@ HARKEN_DEVICE void load_query_tile(const Params& params, const typename Config::
 }
 
 template <typename Config>
-HARKEN_DEVICE void produce_queries(const Params& params, Shared<Config>& shared) {
-  zero_unloaded_slabs(params.q, Config::kQuerySlabs, shared.q, sizeof shared.q);
-  Cursor<Config::kQueryStages> at;
-  for (Cursor<Config::kItemStages> item_at;; item_at.advance(), at.advance()) {
-    shared.item_ring.wait_full(item_at);
-    const auto& item = shared.items[item_at.stage()];
-    if (uniform(item.tiles.empty())) return;
+class QueryProducer {
+ public:
+  HARKEN_DEVICE QueryProducer(const Params& params, Shared<Config>& shared) : params_(params), shared_(shared) {
+    zero_unloaded_slabs(params.q, Config::kQuerySlabs, shared.q, sizeof shared.q);
+  }
+
+  HARKEN_DEVICE void load(const typename Config::Item& item) {
 #pragma unroll 1
     for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-      auto& ring = shared.q_rings[consumer];
-      ring.wait_empty(at);
+      auto& ring = shared_.q_rings[consumer];
+      ring.wait_empty(at_);
       if (uniform(item.spans[consumer].tiles.empty())) {
-        ring.full[at.stage()].skip_copies();
-        ring.full[at.stage()].arrive();
+        ring.full[at_.stage()].skip_copies();
+        ring.full[at_.stage()].arrive();
       } else {
-        load_query_tile<Config>(params, item, item.first_row + consumer * kConsumerRows,
-                                shared_address(shared.q[at.stage()][consumer]), shared.q_list, ring.full[at.stage()]);
+        load_query_tile<Config>(params_, item, item.first_row + consumer * kConsumerRows,
+                                shared_address(shared_.q[at_.stage()][consumer]), shared_.q_list,
+                                ring.full[at_.stage()]);
       }
     }
-    shared.item_ring.release(item_at);
+    at_.advance();
   }
-}
+
+  HARKEN_DEVICE void run() {
+    ValueTransposer<Config> transposer(shared_);
+    for (Cursor<Config::kItemStages> item_at;; item_at.advance()) {
+      shared_.item_ring.wait_full(item_at);
+      const auto& item = shared_.items[item_at.stage()];
+      if (uniform(item.tiles.empty())) return;
+      load(item);
+      int32_t tiles = Config::kFp8Products ? uniform(item.tiles.size()) : 0;
+      shared_.item_ring.release(item_at);
+#pragma unroll 1
+      for (; tiles > 0; --tiles) transposer.transpose_next(0, 2);
+    }
+  }
+
+ private:
+  const Params& params_;
+  Shared<Config>& shared_;
+  Cursor<Config::kQueryStages> at_;
+};
 
 }  // namespace harken::tensor_core::hopper

@@ -1,6 +1,6 @@
-// Memory would be idle for the first microseconds of a decode, until the work is shared out. So one warp of each block
-// at once asks L2 for some of the first keys and values of every sequence. It gains nothing in mixed batches, nor does
-// prefetching for an item that has been scheduled.
+// Memory would be idle for the first microseconds of a decode, until the work is shared out. So a warp or two of each
+// block at once ask L2 for some of the first keys and values of every sequence. It gains nothing in mixed batches, nor
+// does prefetching for an item that has been scheduled.
 #pragma once
 
 #include "providers/hopper/async.cuh"
@@ -9,10 +9,10 @@
 namespace harken::tensor_core::hopper {
 
 // Nothing here is checked beyond its bounds, as it cannot reach a result.
-HARKEN_DEVICE void read_ahead(const Params& params) {
+HARKEN_DEVICE void read_ahead(const Params& params, uint32_t reader) {
   const Problem& problem = params.problem;
   const ReadAhead& ahead = params.read_ahead;
-  const uint32_t lane = lane_index(), number = lane * gridDim.x + blockIdx.x;
+  const uint32_t lane = 32 * reader + lane_index(), number = lane * gridDim.x + blockIdx.x;
   const uint32_t sequence = ahead.sequences.remainder(number), piece = ahead.sequences.quotient(number);
   const uint32_t column = ahead.page_pieces.quotient(piece);
   const uint32_t skipped = ahead.page_pieces.remainder(piece) * ReadAhead::kPieceBytes;

@@ -1,25 +1,23 @@
 // What the warps of a block share: the kernel's configuration and the layout of shared memory.
 #pragma once
 
+#include "gpu/tensor_core/large_head/item.cuh"
 #include "providers/hopper/forward/block.cuh"
+#include "providers/hopper/large_head/pair.cuh"
 #include "providers/hopper/large_head/params.hpp"
 
 namespace harken::tensor_core::hopper::large_head {
 
-// What a list of keys adds is completed by the scheduler's warp, in items.cuh.
-struct Item : tensor_core::Item<1, kLargeHeadTileKeys> {
-  Range keys;  // Those that may be read.
-  int32_t pool_head;
-  int32_t position;  // Of the query that has the list.
-  Indices list;
+inline constexpr int kProducerKeys = 32;  // Of each tile, for each of two warps that gather.
 
-  HARKEN_DEVICE int32_t head_of_keys() const { return pool_head; }
-};
-
-template <typename ElementType, size_t kShapeIndex, Policies kPolicies>
-struct Config : PolicyConfig<kPolicies>, WarpRoles<2, false, 32> {
+template <typename ElementType, size_t kShapeIndex, Policies kPolicies, bool kInPairs>
+struct Config : PolicyConfig<kPolicies>, WarpRoles<2, false, kPolicies.storage == Storage::kFp8 ? 32 : 48> {
   using Element = ElementType;
   static constexpr LargeHeadShape kShape = kLargeHeadShapes[kShapeIndex];
+  static constexpr bool kGathers = kPolicies.keys != KeySource::kTma;
+  static constexpr bool kPaired = kInPairs;
+  static constexpr int kBlocks = kPaired ? 2 : 1;  // That take an item together.
+  static_assert(!kPaired || !kGathers, "Only TMA can load for two blocks.");
   static constexpr int kHeadDim = kShape.columns;
   static constexpr int kHeadDimV = kHeadDim / 2;  // Of a consumer.
   static constexpr bool kHasTail = kShape.has_tail;
@@ -29,59 +27,80 @@ struct Config : PolicyConfig<kPolicies>, WarpRoles<2, false, 32> {
   static constexpr int kItemStages = 4;
   static constexpr int kSlabs = kHeadDim / kSlabColumns;
   static constexpr int kQuerySlabBytes = kRows * kSlabRowBytes, kKeySlabBytes = kKeys * kSlabRowBytes;
-  static_assert(kKeys == 64 && kRows == 64, "Two warps copy 32 rows each, with an address in every lane.");
+  static_assert(kKeys == 2 * kProducerKeys && kRows == kKeys, "Q's slabs and K's are filled by the same code.");
   static_assert(kStages % 2 == 0, "Where K and V take turns, each must keep to its own stages.");
 
-  static constexpr bool kAnyBatch = true, kMayTrain = false, kStoresMatrices = true, kCombinesInSteps = true;
+  static constexpr bool kAnyBatch = true, kStoresMatrices = true, kCombinesInSteps = true;
+  static constexpr bool kCombinesApart = true, kCombineStartsEarly = true;
+  static constexpr int kCombineBlocks = 2;  // On a multiprocessor.
   static constexpr int kSharedPartials = 0;
-  static constexpr int kSubtileThreads = 2 * kWarpgroupThreads;
-  static HARKEN_DEVICE int barrier_of_subtile(int /*subtile*/) { return kFirstSubtileBarrier; }
 
-  using Item = large_head::Item;
-  using Summary = BatchSummary<kRows, kKeys, kThreads / 32, false>;
-  using Scheduler = TileScheduler<kRows, kKeys, Limits<Element>::kMostChunkKeys, Summary>;
+  using Item = LargeHeadItem<kKeys, kBlocks * kRows>;
+  using Summary = BatchSummary<kBlocks * kRows, kKeys, Config::kThreads / 32, false>;
+  using Scheduler = TileScheduler<kBlocks * kRows, kKeys, Limits<Element>::kMostChunkKeys, Summary, true,
+                                  std::conditional_t<kPaired, Pair, LoneBlock>>;
 };
 
-// What the first consumer hands the second for each tile. Thread t writes for thread t.
+template <typename Config>
+struct Stage {
+  char slabs[Config::kSlabs][Config::kKeySlabBytes];
+  union {
+    char tail[Config::kKeySlabBytes];
+    uint4 weights[Config::kKeys / 16][kWarpgroupThreads];  // Once Q K is done. Thread t writes for thread t.
+  };
+};
+
+// What the first consumer hands the second beside a tile's weights.
 struct Handover {
-  uint4 weights[kLargeHeadTileKeys / 16][kWarpgroupThreads];
-  float2 factors[kWarpgroupThreads / 4];      // For the output so far.
-  RowState states[kWarpgroupThreads / 4][2];  // With an item's last tile.
+  float2 factors[kWarpgroupThreads / 4];  // For the output so far.
+  Barrier has_factors, has_weights;
 };
 
 template <typename Config>
 struct Shared {
   alignas(kSwizzleBytes) char q[Config::kSlabs * Config::kQuerySlabBytes];
-  char tiles[Config::kStages][Config::kSlabs * Config::kKeySlabBytes];
-  char tail[Config::kKeySlabBytes];
-  Handover handover;
+  Stage<Config> stages[Config::kStages];
   uint4 staging[Config::kConsumerWarps][32];
-  int2 listed_keys[Config::kStages][Config::kKeys / 2];  // Of the last few tiles: a key for each place, or kNoKey.
-  Item items[Config::kItemStages];
+  Handover handovers[Config::kStages];                   // With the stage that has V.
+  int2 listed_keys[Config::kStages][Config::kKeys / 2];  // With the stage that has K: each place's key, or kNoKey.
+  RowState states[Config::kRows];                        // From the first consumer to the second, at an item's end.
+  typename Config::Item items[Config::kItemStages];
   typename Config::Scheduler::Memory scheduler;
 
   Ring<Config::kItemStages> item_ring;
   Ring<Config::kStages> tile_ring;
-  Ring<1> q_ring, tail_ring, handover_ring;
+  Ring<1> q_ring, state_ring;
   Barrier item_nearly_loaded;
-  bool saw_bad_page;
+  Pair::Memory pair;
 
   // By one thread.
   HARKEN_DEVICE void init_barriers() {
-    saw_bad_page = false;
     constexpr int kCopyArrivals = 1 + Barrier::kCopyArrivals;  // Of a warp.
     item_ring.init(Config::kConsumerWarps + 3);
-    tile_ring.init(Config::kConsumerWarps, 2 * kCopyArrivals);
+    tile_ring.init(Config::kBlocks * Config::kConsumerWarps, Config::kGathers ? 2 * kCopyArrivals : 2);
     q_ring.init(4, kCopyArrivals);
-    tail_ring.init(4, 2 * kCopyArrivals);
-    handover_ring.init(4, 4);
+    state_ring.init(4, 4);
+    for (Handover& handover : handovers) handover.has_factors.init(4), handover.has_weights.init(4);
     item_nearly_loaded.init(1);
+    if constexpr (Config::kPaired) pair.full.init(1), pair.empty.init(1);
+    fence_async_proxy();
   }
 };
 
+template <typename Config>
+HARKEN_DEVICE bool reads_aligned(const Params& params) {
+  return !Config::kAnyStrides || params.aligned;
+}
+
+// A general kernel always has one, of zeros if need be, as it lacks the registers for both forms of Q K.
+template <typename Config>
+HARKEN_DEVICE bool reads_tail(const Params& params) {
+  return Config::kHasTail && (Config::kAnyStrides || params.tail.slabs > 0);
+}
+
 // Whether the item before had the same rows, so that their Q is still there. For FP8 it has been converted since.
 template <typename Config>
-HARKEN_DEVICE bool keeps_queries(const Item& item) {
+HARKEN_DEVICE bool keeps_queries(const typename Config::Item& item) {
   return !Config::kFp8 &&
          uniform(item.chunks[0].size() > 1 && !item.split.is_split() && item.chunk > item.chunks[0].begin);
 }

@@ -1,15 +1,17 @@
 // The two consumers. 64 rows of 512 columns are more than one warpgroup's registers hold, so each has half the columns
 // of the output. The first also finds the scores and the weights, and hands the weights to the second.
 //
-// There is no pipeline from tile to tile: shared memory holds Q and two tiles, and one of them must be loading.
+// There is no pipeline from tile to tile: shared memory holds Q and two tiles, and one of them must be loading. So the
+// first consumer hides its exponentials behind its own P V, which starts on each 16 keys as their weights are ready.
 //
 // Each widens its half of an FP8 tile in place. The first then waits for both at kKeysWidenedBarrier.
 #pragma once
 
 #include "gpu/tensor_core/fp8/score_units.cuh"
+#include "gpu/tensor_core/large_head/score_step.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 #include "providers/hopper/forward/products.cuh"
-#include "providers/hopper/large_head/producers.cuh"
+#include "providers/hopper/large_head/q_producer.cuh"
 
 namespace harken::tensor_core::hopper::large_head {
 
@@ -40,6 +42,7 @@ class Consumer {
   using Element = typename Config::Element;
   using Out = float[Config::kHeadDimV / 2];
   using Weights = typename Products<Config>::Weights;
+  static constexpr int kSteps = Config::kKeys / 16;  // Of P V.
   using QueryTail = uint32_t[kSlabColumns / 4];
 
   HARKEN_DEVICE void lead(Range tiles, RowState (&rows)[2], Out& out) {
@@ -48,27 +51,34 @@ class Consumer {
     shared_.q_ring.wait_full(q_at_);
     ScoreUnits units;
     if constexpr (Config::kFp8) {
-      units = ScoreUnits::convert_queries < Config::kHeadDim,
-      Config::kHasTail ? kSlabColumns : 0 > (params_.problem, shared_address(shared_.q), Config::kSlabs, q_tail);
+      constexpr int kTailColumns = Config::kHasTail ? kSlabColumns : 0;
+      units = ScoreUnits::convert_queries<Config::kHeadDim, kTailColumns>(params_.problem, shared_address(shared_.q),
+                                                                          Config::kSlabs, q_tail);
       units.add_descales(Subtile<Config>{launch(), item(), 0});
     }
+    fence_async_proxy();
     OnlineSoftmax softmax;
     int32_t tile = tiles.begin;
 #pragma unroll 1
     do {
-      const bool is_last = tile + 1 == tiles.end;
       Scores<Config> scores;
-      find_scores(scores, q_tail);
-      if (is_last) release(shared_.q_ring, q_at_);
+      const bool is_plain = find_scores(scores, q_tail, tile);
       if constexpr (Config::kFp8) units.apply(scores);
-      const Rescale rescale = weigh_scores(softmax, scores, tile);
-      Weights weights;
-      Products<Config>::pack(scores, weights);
-      hand_over(weights, rescale, softmax, is_last);
-      add_values(out, weights, rescale, tile > tiles.begin);
-      tile_at_.advance();
+      if (!is_plain) modify_scores<Config>({launch(), item(), 0}, scores, tile, shared_.listed_keys[at_.stage()]);
+      if (tile + 1 == tiles.end) release(shared_.q_ring, q_at_);
+      if (!params_.values_are_keys) {
+        release_stage();  // For the second consumer, which never reads K.
+        release_stage();
+        at_.advance();
+      }
+      const Rescale rescale = softmax.update_max(scores, launch().scoring.scale_log2);
+      weigh_and_add(softmax, scores, tile, rescale, out, tile > tiles.begin);
     } while (++tile < tiles.end);
     rows[0] = softmax.state(0), rows[1] = softmax.state(1);
+    shared_.state_ring.wait_empty(states_at_);
+    if (lane_index() % 4 == 0) shared_.states[lane_row()] = rows[0], shared_.states[lane_row() + 8] = rows[1];
+    shared_.state_ring.full[0].arrive();
+    states_at_.advance();
   }
 
   HARKEN_DEVICE void follow(Range tiles, RowState (&rows)[2], Out& out) {
@@ -81,22 +91,27 @@ class Consumer {
         fence_async_proxy();
         named_barrier_arrive(kKeysWidenedBarrier, 2 * kWarpgroupThreads);
       }
-      const Handover& handover = shared_.handover;
+      if (!params_.values_are_keys) at_.advance();
+      wait_for_values();
+      Handover& handover = shared_.handovers[at_.stage()];
       const uint32_t thread = thread_index() % kWarpgroupThreads;
-      shared_.handover_ring.wait_full(step_at_);
+      handover.has_factors.wait(at_.parity());
+      const float2 factors = handover.factors[thread / 4];
+      const bool rescales = __any_sync(kAllLanes, factors.x != 1 || factors.y != 1);
+      Rescale{rescales, {factors.x, factors.y}, {}}.apply(out);
+      handover.has_weights.wait(at_.parity());
       Weights weights;
 #pragma unroll
-      for (int i = 0; i < Config::kKeys / 16; ++i) {
-        const uint4 four = handover.weights[i][thread];
+      for (int i = 0; i < kSteps; ++i) {
+        const uint4 four = stage().weights[i][thread];
         weights[4 * i] = four.x, weights[4 * i + 1] = four.y, weights[4 * i + 2] = four.z, weights[4 * i + 3] = four.w;
       }
-      const float2 factors = handover.factors[thread / 4];
-      rows[0] = handover.states[thread / 4][0], rows[1] = handover.states[thread / 4][1];
-      release(shared_.handover_ring, step_at_);
-      if (!params_.values_are_keys) at_.advance();
-      const bool rescales = __any_sync(kAllLanes, factors.x != 1 || factors.y != 1);
-      add_values(out, weights, {rescales, {factors.x, factors.y}, {}}, tile > tiles.begin);
+      Products<Config>::start_output(out, weights, own_half(), tile > tiles.begin);
+      end_product(out);
     } while (++tile < tiles.end);
+    shared_.state_ring.wait_full(states_at_);
+    rows[0] = shared_.states[lane_row()], rows[1] = shared_.states[lane_row() + 8];
+    release(shared_.state_ring, states_at_);
   }
 
   // It stays in registers, as shared memory is full.
@@ -112,107 +127,129 @@ class Consumer {
       };
 #pragma unroll
       for (int i = 0; i < kSlabColumns / 8; ++i) {
+        q_tail[2 * i + row] = 0;
+        if (reads_aligned<Config>(params_) && 8 * i < columns)
+          q_tail[2 * i + row] = __ldg(reinterpret_cast<const uint32_t*>(from) + 4 * i + lane_index() % 4);
+      }
+      if (reads_aligned<Config>(params_)) continue;
+#pragma unroll
+      for (int i = 0; i < kSlabColumns / 8; ++i) {
         const int column = 8 * i + lane_index() % 4 * 2;
         q_tail[2 * i + row] = element(column) | element(column + 1) << 16;
       }
     }
   }
 
-  HARKEN_DEVICE void find_scores(Scores<Config>& scores, QueryTail& q_tail) {
+  // Says whether they need nothing more.
+  HARKEN_DEVICE bool find_scores(Scores<Config>& scores, QueryTail& q_tail, int32_t tile) {
+    const bool has_tail = reads_tail<Config>(params_);
+    const uint32_t tail = operand(stage().tail);
     shared_.tile_ring.wait_full(at_);
-    if constexpr (Config::kFp8) widen_own_half();
-    if constexpr (Config::kHasTail) {
-      shared_.tail_ring.wait_full(step_at_);
-      const uint32_t tail = shared_address(shared_.tail);
-      if constexpr (Config::kFp8) widen_tile<Config::kKeys, kSlabColumns>(params_.problem.fp8, tail, tail);
+    if constexpr (Config::kFp8) {
+      widen_own_half();
+      if (has_tail) widen_tile<Config::kKeys, kSlabColumns>(params_.problem.fp8, tail, tail);
     }
-    fence_async_proxy();
+    if constexpr (Config::kGathers) fence_async_proxy();
     if constexpr (Config::kFp8) named_barrier_wait(kKeysWidenedBarrier, 2 * kWarpgroupThreads);
-    Products<Config>::start_scores(scores, shared_address(shared_.q), shared_address(shared_.tiles[at_.stage()]));
-    if constexpr (Config::kHasTail)
-      start_registers_by_rows<Element>(scores, q_tail, shared_address(shared_.tail), true);
-    wgmma_wait<0>();
-    pin(scores);
-    if constexpr (Config::kHasTail) shared_.tail_ring.release(step_at_);
-    if (!params_.values_are_keys) {
-      shared_.tile_ring.release(at_);  // For the second consumer, which never reads K.
-      release(shared_.tile_ring, at_);
-    }
+    const auto multiply = [&](auto with_tail) {
+      Products<Config>::start_scores(scores, operand(shared_.q), operand(stage().slabs));
+      if constexpr (decltype(with_tail)::value) start_registers_by_rows<Element>(scores, q_tail, tail, true);
+      const bool is_plain = is_plain_tile(tile);
+      wgmma_wait<0>();
+      pin(scores);
+      // The weights will overwrite the tail, which every warp reads whole.
+      if constexpr (decltype(with_tail)::value) named_barrier_wait(kFirstHalfBarrier, kWarpgroupThreads);
+      return is_plain;
+    };
+    return has_tail ? multiply(std::bool_constant<Config::kHasTail>{}) : multiply(std::false_type{});
   }
 
-  HARKEN_DEVICE Rescale weigh_scores(OnlineSoftmax& softmax, Scores<Config>& scores, int32_t tile) const {
-    const Subtile<Config> rows{launch(), item(), 0};
-    if (params_.problem.indexed()) {
-      scale_and_cap<true>(scores, launch().scoring, launch().problem.softcap > 0);
-      apply_list(rows, scores);
-    } else {
-      apply_score_ops<Config>(launch(), scores, tile, read_alibi(rows));
-      if (!item().spans[0].unmasked.contains(tile)) apply_mask(rows, scores, tile);
-    }
-    const Rescale rescale = softmax.update_max(scores, launch().scoring.scale_log2);
-    softmax.exponentiate(scores, launch().scoring.scale_log2, rescale);
-    return rescale;
+  HARKEN_DEVICE bool is_plain_tile(int32_t tile) const {
+    if (Config::kHasSoftcapAndAlibi) return false;
+    const int2 keys = shared_.listed_keys[at_.stage()][lane_index()];
+    const bool is_whole = has_list() ? keys.x != kNoKey && keys.y != kNoKey : item().spans[0].unmasked.contains(tile);
+    return __all_sync(kAllLanes, is_whole);
   }
 
-  // ALiBi and the mask, for the keys that a list has named.
-  HARKEN_DEVICE void apply_list(const Subtile<Config>& rows, Scores<Config>& scores) const {
-    const int2* pairs = shared_.listed_keys[tile_at_.stage()] + lane_index() % 4;
-    const auto key = [=](int i) { return i % 2 == 0 ? pairs[i / 4 * 4].x : pairs[i / 4 * 4].y; };
-    if (launch().problem.alibi_slopes.data != nullptr) {
-      const Alibi alibi = read_alibi(rows);
+  HARKEN_DEVICE void weigh_and_add(OnlineSoftmax& softmax, Scores<Config>& scores, int32_t tile, const Rescale& rescale,
+                                   Out& out, bool adds) {
+    uint32_t weights[kSteps][4];
+    const auto pack_step = [&](int step) {
 #pragma unroll
-      for (int i = 0; i < Config::kKeys / 2; ++i) {
-        const auto distance = static_cast<int32_t>(static_cast<uint32_t>(key(i)) - item().position);
-        scores[i] = __fmaf_rn(-alibi.slopes[row_of(i)], fabsf(static_cast<float>(distance)), scores[i]);
-      }
-    }
+      for (int i = 0; i < 4; ++i)
+        weights[step][i] = pack<Element>(scores[8 * step + 2 * i], scores[8 * step + 2 * i + 1]);
+    };
+    // Dropout takes a whole tile, and widening V takes the scores' registers.
+    constexpr bool kWeighsFirst = Config::kHasAllScoreOps;
+    if constexpr (kWeighsFirst) {
+      exponentiate_step<Config>({launch(), item(), 0}, softmax, scores, tile, rescale);
 #pragma unroll
-    for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = key(i) == kNoKey ? -kInfinity : scores[i];
-  }
-
-  HARKEN_DEVICE void hand_over(const Weights& weights, const Rescale& rescale, const OnlineSoftmax& softmax,
-                               bool is_last) {
-    Handover& handover = shared_.handover;
-    const uint32_t thread = thread_index() % kWarpgroupThreads;
-    shared_.handover_ring.wait_empty(step_at_);
-#pragma unroll
-    for (int i = 0; i < Config::kKeys / 16; ++i)
-      handover.weights[i][thread] = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2], weights[4 * i + 3]};
-    if (thread % 4 == 0) handover.factors[thread / 4] = {rescale.factor[0], rescale.factor[1]};
-    if (is_last) {
-      const RowState rows[2] = {softmax.state(0), softmax.state(1)};
-      if (thread % 4 == 0) handover.states[thread / 4][0] = rows[0], handover.states[thread / 4][1] = rows[1];
+      for (int step = 0; step < kSteps; ++step) pack_step(step), pin(weights[step]);
     }
-    shared_.handover_ring.full[0].arrive();
-    step_at_.advance();
-  }
-
-  HARKEN_DEVICE void add_values(Out& out, Weights& weights, const Rescale& rescale, bool adds) {
     rescale.apply(out);
-    if (half_ == 1 || !params_.values_are_keys) {
-      shared_.tile_ring.wait_full(at_);
-      const bool widens = Config::kFp8 && !params_.values_are_keys;
-      if (widens) widen_own_half();
-      fence_async_proxy();
-      if (widens) named_barrier_wait(kFirstHalfBarrier + half_, kWarpgroupThreads);
+    if (!params_.values_are_keys) wait_for_values();
+
+    const uint32_t thread = thread_index() % kWarpgroupThreads;
+    const uint32_t values = descriptor(own_half(), Config::kKeySlabBytes);
+    Handover& handover = shared_.handovers[at_.stage()];
+    if (thread % 4 == 0) handover.factors[thread / 4] = {rescale.factor[0], rescale.factor[1]};
+    pin(out);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (!kWeighsFirst) {
+        softmax.exponentiate(scores, launch().scoring.scale_log2, rescale, {8 * step, 8 * step + 8});
+        pack_step(step);
+      }
+      const auto& [x, y, z, w] = weights[step];
+      stage().weights[step][thread] = {x, y, z, w};
+      if (step + 1 == kSteps) handover.has_weights.arrive();
+      pin(weights[step]);
+      wgmma_fence();
+      wgmma<Element, Form::kWeightsByValues>(out, {x, y, z, w}, values + step * kSlabRowBytes, step > 0 || adds);
+      wgmma_commit();
+      if (step == 0) handover.has_factors.arrive();
     }
-    Products<Config>::start_output(out, weights, own_half(), adds);
+    end_product(out);
+  }
+
+  HARKEN_DEVICE void wait_for_values() {
+    shared_.tile_ring.wait_full(at_);
+    const bool widens = Config::kFp8 && !params_.values_are_keys;
+    if (widens) widen_own_half();
+    if constexpr (Config::kGathers) fence_async_proxy();
+    if (widens) named_barrier_wait(kFirstHalfBarrier + half_, kWarpgroupThreads);
+  }
+
+  HARKEN_DEVICE void end_product(Out& out) {
+    if constexpr (!Config::kGathers) fence_async_proxy();  // TMA will overwrite the weights.
     wgmma_wait<0>();
     pin(out);
-    release(shared_.tile_ring, at_);
+    release_stage();
+    at_.advance();
+  }
+
+  HARKEN_DEVICE void release_stage() const {
+    if constexpr (Config::kPaired) shared_.tile_ring.empty[at_.stage()].arrive_in(cluster_rank() ^ 1);
+    shared_.tile_ring.release(at_);
   }
 
   HARKEN_DEVICE void widen_own_half() const {
     widen_tile<Config::kKeys, Config::kHeadDimV>(params_.problem.fp8, own_half(), own_half());
   }
 
-  HARKEN_DEVICE uint32_t own_half() const {
-    return shared_address(shared_.tiles[at_.stage()]) + half_ * (Config::kSlabs / 2 * Config::kKeySlabBytes);
+  HARKEN_DEVICE uint32_t own_half() const { return operand(stage().slabs[half_ * (Config::kSlabs / 2)]); }
+
+  // In a cluster, the top byte of a shared address is the block's rank, for which a descriptor has no room.
+  static HARKEN_DEVICE uint32_t operand(const void* tile) {
+    return Config::kPaired ? shared_address(tile) % (1 << 24) : shared_address(tile);
   }
+
+  HARKEN_DEVICE bool has_list() const { return Config::kGathers && params_.problem.indexed(); }
+  HARKEN_DEVICE Stage<Config>& stage() const { return shared_.stages[at_.stage()]; }
 
   // The first consumer's, which differs from the second's only in where results go.
   HARKEN_DEVICE const Launch& launch() const { return params_.halves[0]; }
-  HARKEN_DEVICE const Item& item() const { return shared_.items[item_at_.stage()]; }
+  HARKEN_DEVICE const typename Config::Item& item() const { return shared_.items[item_at_.stage()]; }
 
   const Params& params_;
   Shared<Config>& shared_;
@@ -220,8 +257,8 @@ class Consumer {
   const int half_;
 
   Cursor<Config::kItemStages> item_at_;
-  Cursor<Config::kStages> at_, tile_at_;  // As the producers'.
-  Cursor<1> q_at_, step_at_;              // The second serves tail_ring and handover_ring.
+  Cursor<Config::kStages> at_;
+  Cursor<1> q_at_, states_at_;
 };
 
 }  // namespace harken::tensor_core::hopper::large_head

@@ -9,101 +9,42 @@ size_t choose_shape(const Problem& problem) {
   return problem.features.has(Feature::kLargeHeads) || problem.has_qv() ? 1 : 0;
 }
 
-int main_columns(const Problem& problem) { return kLargeHeadShapes[choose_shape(problem)].columns; }
-
-Tiling tiling_of(const Problem& problem) {
-  return {kConsumerRows, kLargeHeadTileKeys, main_columns(problem) / 2,
-          gpu::gpus()[problem.device.index].multiprocessors};
-}
-
-Rows columns_of(Rows rows, harken_dtype dtype, int32_t first, int32_t most) {
-  rows.columns = clamped(rows.columns - first, 0, most);
-  if (rows.columns > 0 && rows.data != nullptr)
-    rows.data = static_cast<char*>(rows.data) + first * rows.column_stride * dtype_bytes(dtype);
-  return rows;
-}
-
-Problem as_scheduled(const Problem& problem) {
-  if (!problem.indexed()) return problem;
-  const int32_t unit_heads = smaller(problem.key_indices.heads_of_a_list, problem.group_size());
-  Problem queries;
-  queries.device = problem.device;
-  queries.dtype = problem.dtype;
-  queries.sequences = problem.q.pages * problem.q.rows;
-  queries.q = {.rows = 1, .heads = problem.q.heads};
-  queries.k = {.rows = problem.key_indices.places(), .heads = problem.q.heads / unit_heads};
-  queries.out = problem.out;
-  queries.lse = problem.lse;
-  queries.scale = problem.scale;
-  queries.softcap = problem.softcap;
-  queries.alibi_slopes = problem.alibi_slopes;
-  queries.sinks = problem.sinks;
-  queries.fp8 = problem.fp8;
-  queries.k_descale = problem.k_descale;
-  queries.v_descale = problem.v_descale;
-  queries.invariance = HARKEN_INVARIANCE_TOKEN;  // Chunks at fixed places, so that a list's padding changes no bit.
-  return queries;
-}
-
-size_t half_workspace_bytes(const Problem& problem) {
-  return tensor_core::workspace_bytes(as_scheduled(problem), tiling_of(problem));
-}
-
-Launch half_launch(const Problem& problem, const Resources& resources, int half) {
-  const Tiling tiling = tiling_of(problem);
-  Launch launch(as_scheduled(problem), {}, tiling, resources);
-  launch.problem.out = columns_of(problem.out, problem.dtype, half * tiling.columns_v, tiling.columns_v);
-  if (half == 0) return launch;
-  launch.problem.lse.data = nullptr;
-  if (launch.workspace != nullptr) launch.workspace += half_workspace_bytes(problem);
-  return launch;
-}
-
-bool v_is_in_k(const Problem& problem) {
-  const Rows &k = problem.k, &v = problem.v;
-  return v.data == k.data && v.columns <= k.columns && problem.v_table == problem.k_table && v.pages == k.pages &&
-         v.page_stride == k.page_stride && v.row_stride == k.row_stride && v.column_stride == k.column_stride &&
-         (k.heads == 1 || v.head_stride == k.head_stride);
-}
-
-bool are_same(const Descale& a, const Descale& b) {
-  return a.data == b.data && a.number == b.number && a.sequence_stride == b.sequence_stride &&
-         a.head_stride == b.head_stride;
-}
-
 }  // namespace
 
-Params::Params(const Problem& given, const Resources& resources)
-    : halves{half_launch(given, resources, 0), half_launch(given, resources, 1)},
-      problem(given),
-      page_size(larger(given.k.rows, 1)),
-      q(given.has_qv() ? given.qv : columns_of(given.q, given.dtype, 0, main_columns(given))),
-      q_tail(columns_of(given.q, given.dtype, given.has_qv() ? 0 : main_columns(given), kSlabColumns)),
-      keys{given.has_qv() ? given.v : columns_of(given.k, given.kv_dtype(), 0, main_columns(given)), given.has_qv()},
-      tail{columns_of(given.k, given.kv_dtype(), given.has_qv() ? 0 : main_columns(given), kSlabColumns)},
-      values{given.v, true},
-      values_are_keys(given.has_qv() || v_is_in_k(given)),
-      aligned(is_aligned(q) && given.k.is_wide(given.kv_dtype()) &&
-              (given.v.is_wide(given.kv_dtype()) || (values_are_keys && !given.has_qv()))) {}
-
-Refusal refuses(const Problem& problem) {
-  const std::string with = " with head sizes over 256, qv or key_indices";
-  const Features& needs = problem.features;
-  if (problem.q_is_fp8) return "it has no FP8 q" + with;
-  if (problem.has_qv() && !are_same(problem.k_descale, problem.v_descale))
-    return "it has no qv beside two different descales";
-  if (needs.has(Feature::kBackward) || needs.has(Feature::kRemainder)) return "it has no gradients" + with;
-  if (needs.has(Feature::kDropout) || needs.has(Feature::kDropoutMask)) return "it has no dropout" + with;
-  if (problem.has_qv() && problem.q.columns > kSlabColumns) return "it has no qv beside a q of over 64 columns";
-  if (int64_t{problem.q.pages} * problem.q.rows > INT32_MAX) return "it takes fewer than 2^31 queries" + with;
-  return std::nullopt;
+Tiling tiling_of(const Problem& problem, bool in_pairs) {
+  const int blocks = in_pairs ? 2 : 1;
+  return {blocks * kConsumerRows, kLargeHeadTileKeys, kLargeHeadShapes[choose_shape(problem)].columns / 2,
+          gpu::gpus()[problem.device.index].multiprocessors / blocks};
 }
 
-size_t workspace_bytes(const Problem& problem) { return 2 * half_workspace_bytes(problem); }
+Params::Params(const Problem& given, const Dropout& dropout, const Resources& resources, bool in_pairs)
+    : LargeHeadLaunch(given, dropout, tiling_of(given, in_pairs), resources), in_pairs(in_pairs) {
+  // A box can be cut short at its end, but not at a window's left edge.
+  if (!aligned || given.indexed() || is_fp8(given.fp8) || given.window.left != Window::kUnbounded) return;
+  const int32_t rows = key_box_rows(given, kLargeHeadTileKeys);
+  const auto encode = [=](CUtensorMap& map, const KeyPart& part) {
+    return !part.rows.empty() && encode_map(map, part.rows, rows, 1, true);
+  };
+  if (rows > 0 && encode(keys_map, keys) && (tail.slabs == 0 || encode(tail_map, tail)) &&
+      (values_are_keys || encode(values_map, values))) {
+    box_rows = rows;
+    tile_boxes = kLargeHeadTileKeys / rows;
+  }
+}
 
-void forward(const Problem& problem, const Resources& resources) {
-  const Params params(problem, resources);
-  const uint32_t items = params.halves[0].even_batch.items, blocks = tiling_of(problem).blocks;
+Policies Params::needs() const {
+  Policies needs = policies_needed(problem, halves[0].dropout);
+  if (!aligned) needs.keys = KeySource::kAnyStrides;
+  if (needs.keys == KeySource::kAlignedRows && box_rows > 0) needs.keys = KeySource::kTma;
+  return needs;
+}
+
+void forward(const Problem& problem, const Dropout& dropout, const Resources& resources) {
+  const int64_t rows = int64_t{problem.q.pages} * problem.q.rows * problem.group_size();
+  const bool suits_pairs = rows > int64_t{problem.sequences} * kConsumerRows && tiling_of(problem).blocks > 1;
+  Params params(problem, dropout, resources, suits_pairs);
+  if (suits_pairs && !kLargeHeadInstances[0].serve(params.needs())) params = Params(problem, dropout, resources, false);
+  const uint32_t items = params.halves[0].even_batch.items, blocks = tiling_of(problem, params.in_pairs).blocks;
   launch(choose_shape(problem), params, items > 0 ? smaller(items, blocks) : blocks,
          static_cast<cudaStream_t>(resources.stream));
 }

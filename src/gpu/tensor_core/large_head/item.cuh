@@ -1,10 +1,31 @@
-// How the scheduler's warp completes an item. With key_indices the scheduler has numbered only queries, so here each
-// gets its own sequence and list.
+// A work item of a kernel for large heads, and how the scheduler's warp completes it. With key_indices the scheduler
+// has numbered only queries, so here each gets its own sequence and list.
 #pragma once
 
-#include "providers/hopper/large_head/block.cuh"
+#include "gpu/tensor_core/gather.cuh"
+#include "gpu/tensor_core/large_head/launch.hpp"
+#include "gpu/tensor_core/schedule/item.cuh"
 
-namespace harken::tensor_core::hopper::large_head {
+namespace harken::tensor_core {
+
+template <int kTileKeys, int kRows = kSubtileRows>
+struct LargeHeadItem : Item<1, kTileKeys, kRows> {
+  Range keys;  // Those that may be read.
+  int32_t pool_head;
+  int32_t position;  // Of the query that has the list.
+  const void* list;
+
+  HARKEN_DEVICE int32_t head_of_keys() const { return pool_head; }
+};
+
+// Null for a spare row.
+template <typename Item>
+HARKEN_DEVICE uint64_t query_address(const Rows& q, const Divider& group, const Item& item, uint32_t row) {
+  const uint32_t token = group.quotient(item.first_row + row);
+  const uint32_t head = item.kv_head * group.divisor() + group.remainder(item.first_row + row);
+  const bool live = token < static_cast<uint32_t>(item.sequence.q_len);
+  return live ? row_address(q, item.sequence.q_page, item.sequence.q_begin + token, head) : 0;
+}
 
 HARKEN_DEVICE bool has_row(const Sequence& sequence, int32_t row) {
   return static_cast<uint32_t>(row - sequence.q_begin) < static_cast<uint32_t>(sequence.q_len);
@@ -21,10 +42,11 @@ HARKEN_DEVICE int32_t search_all_sequences(const Problem& problem, int32_t row) 
 }
 
 // By a warp. False for a row of padding, which is no item.
-HARKEN_DEVICE bool complete_item(const Params& params, Item& item) {
+template <typename Config>
+HARKEN_DEVICE bool complete_item(const LargeHeadLaunch& params, typename Config::Item& item) {
   const Problem& problem = params.problem;
   __syncwarp();
-  if (!problem.indexed()) {
+  if (!Config::kGathers || !problem.indexed()) {
     if (lane_index() == 0) {
       item.keys = item.sequence.keys_in_use(problem.window);
       item.pool_head = item.kv_head;
@@ -46,8 +68,7 @@ HARKEN_DEVICE bool complete_item(const Params& params, Item& item) {
     const KeyIndices& indices = problem.key_indices;
     const int32_t head = item.kv_head * static_cast<int32_t>(params.halves[0].group.divisor());
     const int64_t first = indices.lists.offset(own.q_page, row, head / indices.heads_of_a_list);
-    item.list = {static_cast<const int32_t*>(indices.lists.data) + first * (indices.wide ? 2 : 1), 0,
-                 indices.lists.column_stride, true, indices.wide};
+    item.list = static_cast<const int32_t*>(indices.lists.data) + first * (indices.wide ? 2 : 1);
     item.position = own.position(row - own.q_begin);
     item.keys = problem.window.visible(item.position, own.k_len);
     item.pool_head = head / problem.group_size();
@@ -56,4 +77,14 @@ HARKEN_DEVICE bool complete_item(const Params& params, Item& item) {
   return true;
 }
 
-}  // namespace harken::tensor_core::hopper::large_head
+// By `threads` threads of one block. With key_indices the scheduler has not read the lengths.
+HARKEN_DEVICE void check_lengths(const LargeHeadLaunch& params, uint32_t thread, uint32_t threads) {
+#pragma unroll 1
+  for (int64_t index = thread; index < params.problem.sequences; index += threads) {
+    if (resolve_sequence(params.problem, static_cast<int32_t>(index)).fault != Fault::kNone)
+      params.halves[0].control->saw_bad_sequence = 1;
+  }
+  __syncwarp();
+}
+
+}  // namespace harken::tensor_core

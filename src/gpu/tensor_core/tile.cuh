@@ -4,7 +4,7 @@
 #include "gpu/tensor_core/launch.hpp"
 #include "gpu/tensor_core/ptx.cuh"
 
-namespace harken::tensor_core::ampere {
+namespace harken::tensor_core {
 
 template <int kTileRows, int kTileColumns>
 struct alignas(kSlabRowBytes) Tile {
@@ -27,4 +27,4 @@ struct alignas(kSlabRowBytes) Tile {
   char bytes[larger(kSlabs * kSlabBytes, 1)];
 };
 
-}  // namespace harken::tensor_core::ampere
+}  // namespace harken::tensor_core

@@ -1,0 +1,15 @@
+// The backward kernels for heads over 256 and for key_indices, which `hopper` and `ampere` share.
+#pragma once
+
+#include "gpu/runtime/platform.hpp"
+#include "gpu/tensor_core/backward/params.hpp"
+
+namespace harken::tensor_core {
+
+BackwardTiling large_head_backward_tiling(const Problem& problem);
+
+// On the current device.
+void launch_large_head_backward(const Backward& backward, cudaStream_t stream);
+void launch_list_backward(const Backward& backward, cudaStream_t stream);
+
+}  // namespace harken::tensor_core

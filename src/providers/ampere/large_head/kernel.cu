@@ -1,0 +1,54 @@
+// The forward kernel for heads over 256, qv and key_indices. It is persistent, with eight warps in a block. They all
+// load (loader.cuh) and attend (mainloop.cuh), and between items the first also runs the tile scheduler. An item has 64
+// rows, and a tile 16 keys, so that three loads are under way within 99 KB.
+//
+// The combine and the report of bad sequences are a second launch: tensor_core/large_head/combine.cuh.
+#include "gpu/tensor_core/large_head/combine.cuh"
+#include "gpu/tensor_core/launch.cuh"
+#include "providers/ampere/large_head/mainloop.cuh"
+
+namespace harken::tensor_core::ampere {
+namespace large_head {
+namespace {
+
+template <typename Config>
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ LargeHeadLaunch params) {
+  extern __shared__ __align__(kSlabRowBytes) char shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
+  const Launch& launch = params.halves[0];
+  const auto warp = [] { return uniform(threadIdx.x / 32); };
+
+  shared.scheduler.summary.read_lengths(launch.problem, launch.group);
+  if (params.problem.packed())
+    gpu::zero_padding<uint16_t>(params.problem, Warp{blockIdx.x * kWarps + warp(), gridDim.x * kWarps});
+  if (params.problem.ragged() && blockIdx.x == gridDim.x - 1) check_lengths(params, threadIdx.x, kThreads);
+  for (bool is_first = true;; is_first = false) {
+    __syncthreads();
+    if (warp() == 0)
+      write_next_item<Config>(launch, shared, is_first, [&] { return complete_item<Config>(params, shared.item); });
+    __syncthreads();
+    if (uniform(shared.item.tiles.empty())) return;
+    if (warp() == kWarps - 1) list_if_split<Config>(params, shared.item);
+    Mainloop<Config>(params, shared).run();
+  }
+}
+
+template <typename Config>
+void launch_as(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stream) {
+  static_assert(sizeof(Shared<Config>) <= kLeastSharedBytes);
+  launch_with_shared<attend<Config>>(params, blocks, kThreads, sizeof(Shared<Config>), stream);
+  launch_combine<Config>(params, stream);
+}
+
+}  // namespace
+}  // namespace large_head
+
+void launch_large_head(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stream) {
+  using large_head::Config, large_head::launch_as;
+  if (is_fp8(params.problem.fp8))
+    return launch_as<Config<Dtype<HARKEN_FLOAT16>, for_fp8(kGeneral)>>(params, blocks, stream);
+  with_element(params.problem.dtype,
+               [&]<typename Element>(Element) { launch_as<Config<Element, kGeneral>>(params, blocks, stream); });
+}
+
+}  // namespace harken::tensor_core::ampere
