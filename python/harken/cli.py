@@ -162,6 +162,7 @@ def bench_vllm(
     peer: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="vLLM's back ends to compare with. Default: FLASH_ATTN.")
     ] = None,
+    kv_cache_dtype: Annotated[str, typer.Option(help="vLLM's option of that name, such as fp8.")] = "auto",
 ) -> None:
     """Time whole jobs in vLLM, on harken and on its own attention. Needs a GPU with 80 GB."""
     from harken.bench import vllm_jobs
@@ -170,7 +171,7 @@ def bench_vllm(
         raise harken.Unsupported("harken bench-vllm needs vLLM; pip install 'harken[vllm]' adds it")
     if len(harken.devices()) == 1:
         raise harken.Unsupported("harken bench-vllm needs a GPU, and harken sees none")
-    vllm_jobs.run(_names(peer) or ["FLASH_ATTN"])
+    vllm_jobs.run(_names(peer) or ["FLASH_ATTN"], kv_cache_dtype)
 
 
 def main() -> None:

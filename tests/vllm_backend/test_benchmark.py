@@ -27,10 +27,10 @@ def test_every_round_does_the_whole_job_on_new_prompts(monkeypatch):
 
 
 def test_the_speed_up_is_over_the_best_peer(monkeypatch, capsys):
-    seconds = {"HARKEN": [2, 2, 2], "A": [3, 1, 5], "B": [4, 4, 4]}
+    seconds = {"fp8": {"HARKEN": [2, 2, 2], "A": [3, 1, 5], "B": [4, 4, 4]}}
     monkeypatch.setattr(vllm_jobs, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor())
-    monkeypatch.setattr(vllm_jobs, "time_jobs", lambda backend, *_: seconds[backend])
-    vllm_jobs.run(["A", "B"])
+    monkeypatch.setattr(vllm_jobs, "time_jobs", lambda backend, *rest: seconds[rest[-1]["kv_cache_dtype"]][backend])
+    vllm_jobs.run(["A", "B"], "fp8")
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == [
         "speed-up",
         "1.500",

@@ -90,12 +90,12 @@ def time_jobs(backend: str, jobs: Sequence[Job], model: dict[str, Any], engine: 
     return [quickest(job) for job in jobs]
 
 
-def run(peers: Sequence[str]) -> None:
-    seconds = {}
+def run(peers: Sequence[str], kv_cache_dtype: str) -> None:
+    seconds, engine = {}, ENGINE | {"kv_cache_dtype": kv_cache_dtype}
     for backend in dict.fromkeys(["HARKEN", *peers]):
         # A process of its own, whose end gives the GPU's memory back.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            seconds[backend] = process.submit(time_jobs, backend, JOBS, MODEL, ENGINE).result()
+            seconds[backend] = process.submit(time_jobs, backend, JOBS, MODEL, engine).result()
     table = plain_table("job", *(f"{backend} s" for backend in seconds), "speed-up", numbers=range(1, len(seconds) + 2))
     for job, own, *others in zip(JOBS, *seconds.values(), strict=True):
         table.add_row(job.name, *(f"{x:.2f}" for x in (own, *others)), f"{min(others) / own:.3f}" if others else "")
