@@ -106,15 +106,19 @@ class HarkenMLAImpl(MLACommonImpl[MLACommonMetadata]):
             step.max_query_len,
             step.max_seq_len,
             softmax_scale=self.scale,
-            causal=True,
             block_table=step.block_table,
             seqused_k=step.seq_lens,
             qv=qv,
             k_descale=descale,
             v_descale=descale,
             invariance=self._invariance,
+            **self._softmax_options(len(queries)),
         )
         return out, None
+
+    def _softmax_options(self, tokens: int) -> dict[str, Any]:
+        """What each of a step's queries sees."""
+        return {"causal": True}
 
     def _rows(self, kv_cache: Tensor) -> Tensor:
         """A cache of [pages, page_size, columns], with one KV head."""

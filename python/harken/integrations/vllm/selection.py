@@ -32,6 +32,14 @@ def _mla() -> Any:
     return mla
 
 
+def _backend(harken: AttentionBackendEnum, layer: Any) -> Any:
+    if layer.use_mla and layer.use_sparse:
+        from harken.integrations.vllm.sparse import HarkenSparseBackend
+
+        return HarkenSparseBackend
+    return _mla().HarkenMLABackend if layer.use_mla else harken.get_class()
+
+
 def _choose_it_on_the_platform(harken: AttentionBackendEnum) -> None:
     """A draft model does not inherit the config's back end, and the CPU platform neither obeys nor validates it."""
     choose = current_platform.get_attn_backend_cls
@@ -41,7 +49,7 @@ def _choose_it_on_the_platform(harken: AttentionBackendEnum) -> None:
             return choose(selected_backend, attn_selector_config, num_heads)
         needs = attn_selector_config._asdict()
         capability = current_platform.get_device_capability()
-        backend = _mla().HarkenMLABackend if attn_selector_config.use_mla else harken.get_class()
+        backend = _backend(harken, attn_selector_config)
         if reasons := backend.validate_configuration(device_capability=capability, **needs):
             raise Unsupported(f"harken cannot serve this model: {'; '.join(reasons)}. Start it without HARKEN_VLLM=1")
         return f"{backend.__module__}.{backend.__name__}"
