@@ -6,8 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import _harken_vllm
 import harken
@@ -67,7 +71,6 @@ REFUSED = {
     "head_size not supported": ("LlamaForCausalLM", GQA | {"head_dim": 640}, {}),
     "multimodal token full attention not supported": ("LlamaForCausalLM", GQA | {"is_mm_prefix_lm": True}, {}),
     "dtype not supported": ("DeepseekV3ForCausalLM", LATENT, {"kv_cache_dtype": "fp8_e5m2"}),
-    "sparse not supported": ("DeepseekV32ForCausalLM", LATENT, {}),
 }
 
 
@@ -80,3 +83,25 @@ def test_refused_at_start_up(reason, tmp_path):
         engine(tmp_path, **options),
     ):
         pass
+
+
+REFUSED_IF_SPARSE = [
+    ("kv_cache_dtype", {"kv_cache_dtype": "fp8_ds_mla"}),
+    ("kv_cache_dtype", {"kv_cache_dtype": "nvfp4_ds_mla"}),
+    ("kv_cache_dtype", {"kv_cache_dtype": "fp8_e5m2"}),
+    ("DCP", {"use_dcp": True}),
+    ("PCP", {"use_pcp": True}),
+    ("HiSparse", {"use_hisparse": True}),
+    ("sliding window", {"has_sliding_window": True}),
+    ("non-causal attention", {"use_non_causal": True}),
+    ("sparse", {"use_mla": False, "head_size": 128}),
+]
+
+
+@pytest.mark.parametrize(("name", "needs"), REFUSED_IF_SPARSE)
+def test_refused_for_a_sparse_layer(name, needs):
+    """Asked as vLLM asks while it builds a layer. Most of these would take several GPUs to reach."""
+    load_general_plugins()
+    layer = AttentionSelectorConfig(576, torch.bfloat16, "auto", 64, use_mla=True, use_sparse=True)
+    with pytest.raises(harken.Unsupported, match=f"^harken cannot serve this model: {name} not supported[.]"):
+        current_platform.get_attn_backend_cls(None, layer._replace(**needs))
