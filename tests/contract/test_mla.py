@@ -63,7 +63,9 @@ def test_long_requests_have_the_same_bits_alone_and_among_others(target):
         assert check(target, alone).same_bits(together.rows(batch.q_rows(index))), index
 
 
-@pytest.mark.parametrize(("dims", "is_latent"), [((576, 512), True), ((512, 512), False), ((320, 136), False)], ids=str)
+@pytest.mark.parametrize(
+    ("dims", "is_latent"), [((576, 512), True), ((512, 512), False), ((320, 136), False), ((72, 512), False)], ids=str
+)
 def test_requests_of_many_rows_have_the_same_bits_among_decodes(target, dims, is_latent):
     """Alone, pairs of Hopper's blocks take 128 rows at a time. Here the last pair has rows for only one block."""
     lengths = [(25, 4300 if target.on_gpu else 90), (9, 70), (0, 5), (1, 0)]

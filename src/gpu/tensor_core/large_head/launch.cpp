@@ -43,6 +43,7 @@ Launch half_launch(const Problem& problem, const Dropout& dropout, const Tiling&
                    int half) {
   Launch launch(as_scheduled(problem), dropout, tiling, resources);
   launch.problem.out = columns_of(problem.out, problem.dtype, half * tiling.columns_v, tiling.columns_v);
+  if (problem.indexed()) launch.loss_per_key = 0;  // It would count a list's padding, which must change no bit.
   if (half == 0) return launch;
   launch.problem.lse.data = nullptr;
   if (launch.problem.out_remainder != nullptr) launch.problem.out_remainder += tiling.columns_v;

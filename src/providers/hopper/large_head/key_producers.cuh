@@ -96,13 +96,15 @@ class RowProducer {
 template <typename Config>
 class BoxProducer {
  public:
-  // No box fills the slabs past K's last column, which must add nothing to Q K.
+  // No box fills the slabs past K's last column, which must add nothing to Q K. V's stages are left alone, as the other
+  // block of a pair may be filling them already.
   HARKEN_DEVICE BoxProducer(const Params& params, Shared<Config>& shared, int index)
       : params_(params), shared_(shared), index_(index) {
     const int loaded = own_slabs(params.keys);
     if (loaded == kOwnSlabs) return;
 #pragma unroll 1
-    for (Stage<Config>& stage : shared.stages) zero_shared(own_slab(stage, loaded), own_slab(stage, kOwnSlabs));
+    for (int i = 0; i < Config::kStages; i += params.values_are_keys ? 1 : 2)
+      zero_shared(own_slab(shared.stages[i], loaded), own_slab(shared.stages[i], kOwnSlabs));
     fence_async_proxy();
   }
 
