@@ -1,5 +1,6 @@
 """The real vLLM on harken, on a GPU if there is one. `make test-vllm` runs these in an environment of their own."""
 
+import gc
 import os
 
 import torch
@@ -12,3 +13,5 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
 os.environ.update(HARKEN_VLLM="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_USE_FLASHINFER_SAMPLER="0")
 if not ON_GPU:
     os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    # To free a GPU's memory, vLLM walks the whole heap ten times for each engine, which takes longer than the test.
+    gc.collect = lambda generation=2: 0
