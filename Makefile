@@ -20,6 +20,9 @@ host_tests = $(CMAKE) -B $(1) -DHARKEN_TESTS=ON $(2) && $(BIN)/cmake --build $(1
 	$(BIN)/ctest --test-dir $(1) --output-on-failure --no-tests=error
 # $(call tidy,FOLDER,FILES) checks files with the flags of the build in a folder.
 tidy = echo $(2) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p $(1)
+# The CPU's kernel gets the path analyser's default budget, and other files the smaller one in .clang-tidy.
+KERNEL := src/providers/cpu/kernel.cpp
+FULL_BUDGET := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=225000)
 # make exports the options it is given, and those of the main build may name what the emulator cannot run.
 EMULATOR := -DHARKEN_VENDOR=emulator -DHARKEN_PROVIDERS= -DHARKEN_ARCHS=
 EMULATED := 'tests/emulator/*.cpp' 'tests/cpp/emulated_*.cpp'
@@ -93,7 +96,8 @@ lint: develop
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache
-	$(call tidy,$(BUILD),$(filter-out $(call sources,$(EMULATED) plugins),$(call sources,'*.c' '*.cpp')))
+	$(CLANG_TIDY) --quiet -p $(BUILD) $(FULL_BUDGET) $(KERNEL)
+	$(call tidy,$(BUILD),$(filter-out $(call sources,$(EMULATED) $(KERNEL) plugins),$(call sources,'*.c' '*.cpp')))
 	$(CMAKE) -B $(BUILD)-lint/emulator $(EMULATOR) -DHARKEN_TESTS=ON
 	$(call tidy,$(BUILD)-lint/emulator,$(call sources,$(EMULATED)))
 	$(CMAKE) -B $(BUILD)-lint/plugin -S plugins/torch -DPython_EXECUTABLE=$(abspath $(BIN))/python
