@@ -1,9 +1,13 @@
 """Settings shared by all Python tests."""
 
+import gc
+
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("contract.calls", "contract.formula", "contract.gradients")
+
+gc.set_threshold(50_000)  # PyTorch's and transformers' modules make every collection slow.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
