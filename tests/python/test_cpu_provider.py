@@ -14,7 +14,7 @@ import harken
 pytestmark = pytest.mark.skipif("cpu" not in [p.name for p in harken.providers()], reason="not in this build")
 
 PRELUDE = """
-import os, resource, time
+import contextlib, os, resource, time
 import harken, numpy
 
 def tensor(length, heads=2):
@@ -22,8 +22,11 @@ def tensor(length, heads=2):
 
 def busy_threads(call):
     def ticks():
-        stats = {name: open(f"/proc/self/task/{name}/stat").read().split() for name in os.listdir("/proc/self/task")}
-        return {name: int(fields[13]) for name, fields in stats.items()}
+        found = {}
+        for name in os.listdir("/proc/self/task"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A smaller team's spare threads end.
+                found[name] = int(open(f"/proc/self/task/{name}/stat").read().split()[13])
+        return found
 
     call()
     before, start = ticks(), time.process_time()
