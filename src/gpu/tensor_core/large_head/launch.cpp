@@ -39,6 +39,10 @@ size_t half_workspace_bytes(const Problem& problem, const Tiling& tiling) {
   return workspace_bytes(as_scheduled(problem), tiling);
 }
 
+char* after_halves(void* workspace, size_t half_bytes) {
+  return half_bytes > 0 ? static_cast<char*>(workspace) + 2 * half_bytes : nullptr;
+}
+
 Launch half_launch(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources,
                    int half) {
   Launch launch(as_scheduled(problem), dropout, tiling, resources);
@@ -78,20 +82,19 @@ LargeHeadLaunch::LargeHeadLaunch(const Problem& given, const Dropout& dropout, c
       values_are_keys(given.has_qv() || v_is_in_k(given)),
       aligned(is_aligned(q) && (q_tail.columns == 0 || is_aligned(q_tail)) && given.k.is_wide(given.kv_dtype()) &&
               (given.v.is_wide(given.kv_dtype()) || (values_are_keys && !given.has_qv()))),
-      split_rows(half_workspace_bytes(given, tiling) > 0
-                     ? static_cast<char*>(resources.workspace) + 2 * half_workspace_bytes(given, tiling)
-                     : nullptr) {}
+      split_rows(after_halves(resources.workspace, half_workspace_bytes(given, tiling))) {}
 
 Refusal large_head_refusal(const Problem& problem) {
-  const std::string with = " with head sizes over 256, qv or key_indices";
+  constexpr const char* kWith = " with head sizes over 256, qv or key_indices";
   const Features& needs = problem.features;
-  if (problem.q_is_fp8) return "it has no FP8 q" + with;
+  if (problem.q_is_fp8) return std::string("it has no FP8 q") + kWith;
   if (problem.has_qv() && !are_same(problem.k_descale, problem.v_descale))
     return "it has no qv beside two different descales";
   if (problem.indexed() && needs.has(Feature::kDropout)) return "it has no dropout with key_indices";
   if (problem.has_qv() && needs.has(Feature::kDropoutMask)) return "it has no s_dmask with qv";
   if (problem.has_qv() && problem.q.columns > kSlabColumns) return "it has no qv beside a q of over 64 columns";
-  if (int64_t{problem.q.pages} * problem.q.rows > INT32_MAX) return "it takes fewer than 2^31 queries" + with;
+  if (int64_t{problem.q.pages} * problem.q.rows > INT32_MAX)
+    return std::string("it takes fewer than 2^31 queries") + kWith;
   return std::nullopt;
 }
 

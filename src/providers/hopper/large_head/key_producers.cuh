@@ -92,7 +92,7 @@ class RowProducer {
 };
 
 // Each warp loads half the slabs of every tile, and the second the tail. Each lane looks up one box of the next 32.
-// Prefetching the tile after into L2 makes every case slower.
+// Prefetching the tile after into L2 gains nothing, and slows most cases.
 template <typename Config>
 class BoxProducer {
  public:
