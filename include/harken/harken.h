@@ -80,6 +80,7 @@ typedef struct harken_options {
   /* Queries and keys, where 0 means 1. An entry of key_indices names a block of that many keys, and unless the call is
    * packed, a list serves that many queries. */
   int64_t index_block_size[2];
+  int64_t share_prefixes; /* Pages that several requests start with are found and read once. It changes no bit. */
 } harken_options;
 
 /* The tensors of a forward pass. cu_seqlens_q makes the call packed, and block_table makes its keys paged. */

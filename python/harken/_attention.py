@@ -137,6 +137,7 @@ def flash_attn_varlen_func(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     v_block_table: Tensor | None = None,
+    share_prefixes: bool = False,
     qv: Tensor | None = None,
     key_ranges: Tensor | None = None,
     attn_mask: Tensor | None = None,
@@ -165,6 +166,8 @@ def flash_attn_varlen_func(
         block_table: [B, width]: each sequence's pages, in order.
         seqused_k: [B]: each sequence's number of keys, in place of the differences of `cu_seqlens_k`.
         v_block_table: [B, width]: the pages of v, if they are not those of k.
+        share_prefixes: Paged sequences may start with the same pages. harken finds those and reads them once, which
+            changes no bit.
         qv: [total_q, Hq, Dv].
         key_ranges: [total_q, 2].
         attn_mask: [Hq or 1, total_q, W], for each sequence's last W keys. Earlier keys are unaffected.
@@ -329,6 +332,7 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
     *,
     v_block_table: Tensor | None = None,
+    share_prefixes: bool = False,
     qv: Tensor | None = None,
     key_ranges: Tensor | None = None,
     attn_mask: Tensor | None = None,
@@ -363,5 +367,6 @@ def flash_attn_with_kvcache(
         rotary_interleaved: Pair i is columns 2i and 2i + 1, rather than i and i + pairs.
         num_splits: A hint, which never changes the result.
         v_block_table: [B, width]: the pages of v_cache, if they are not those of k_cache.
+        share_prefixes: As in `flash_attn_varlen_func`.
         attn_mask: [B or 1, Hq or 1, Sq, W], for each request's last W keys. Earlier keys are unaffected.
     """

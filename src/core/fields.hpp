@@ -109,7 +109,8 @@ enum class FieldKind : uint8_t {
   X(key_ranges,      kIntegers,    kAttention,        0,                          false, kKeyRanges)     \
   X(attn_mask,       kMask,        kAttention,        0,                          true,  kAttnMask)      \
   X(dattn_mask,      kFloats,      0,                 kBackward,                  false, kMaskGradient)  \
-  X(index_block_size, kBlockSize,  kAttention,        0,                          false, kIndexBlocks)
+  X(index_block_size, kBlockSize,  kAttention,        0,                          false, kIndexBlocks)   \
+  X(share_prefixes,  kFlag,        kAttention,        0,                          false, kSharePrefixes)
 
 // The features that no single field stands for, and the words for a provider that lacks one.
 #define HARKEN_OTHER_FEATURES(X)                                           \

@@ -192,6 +192,7 @@ struct Problem {
 
   harken_dtype fp8 = HARKEN_ABSENT;  // The type of k and v, if they are FP8.
   bool q_is_fp8 = false;             // Only beside k and v of its type, which is e4m3.
+  bool share_prefixes = false;       // It changes no bit, so a provider may do nothing about it.
   Descale q_descale, k_descale, v_descale;
 
   Rows qv;  // Like q, of its type and with its descale, but with v's columns. No columns means not given.

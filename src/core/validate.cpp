@@ -268,7 +268,7 @@ Feature feature_of(Dtype<HARKEN_FLOAT16> /*dtype*/) { return Feature::kFloat16; 
 Feature feature_of(Dtype<HARKEN_BFLOAT16> /*dtype*/) { return Feature::kBFloat16; }
 Feature feature_of(Dtype<HARKEN_FLOAT32> /*dtype*/) { return Feature::kFloat32; }
 
-// Adds those that no single field stands for, and drops those of a window or a table that changes nothing.
+// Adds those that no single field stands for, and drops those of options that change nothing.
 void settle_features(const Call& call, Problem& problem) {
   Features& features = problem.features;
   features.set(with_dtype<HARKEN_FLOAT16, HARKEN_BFLOAT16, HARKEN_FLOAT32>(problem.dtype,
@@ -284,6 +284,8 @@ void settle_features(const Call& call, Problem& problem) {
   features.set(Feature::kCausal, right == 0);
   features.set(Feature::kWindow, left != Window::kUnbounded || (right != 0 && right != Window::kUnbounded));
   if (problem.v_table == problem.k_table) features.set(Feature::kValueTable, false);
+  problem.share_prefixes = problem.share_prefixes && problem.paged();
+  features.set(Feature::kSharePrefixes, problem.share_prefixes);
 }
 
 void read_attention(const Call& call, Work& work) {

@@ -24,7 +24,8 @@ SIGNATURES = {
     "flash_attn_varlen_qkvpacked_func": f"(qkv, cu_seqlens, max_seqlen, {OPTIONS}, out=None, *, {USED}, {COMMON})",
     "flash_attn_varlen_kvpacked_func": f"(q, kv, {LENGTHS}, {OPTIONS}, out=None, *, {USED}, {COMMON})",
     "flash_attn_varlen_func": (
-        f"(q, k, v, {LENGTHS}, {OPTIONS}, block_table=None, out=None, *, {USED}, v_block_table=None, {COMMON})"
+        f"(q, k, v, {LENGTHS}, {OPTIONS}, block_table=None, out=None, *, {USED}, v_block_table=None, "
+        f"share_prefixes=False, {COMMON})"
     ),
 }
 SERVING_SIGNATURES = {
@@ -32,7 +33,7 @@ SERVING_SIGNATURES = {
         "(q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
         "cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, "
         "window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, "
-        "return_softmax_lse=False, out=None, *, v_block_table=None, "
+        "return_softmax_lse=False, out=None, *, v_block_table=None, share_prefixes=False, "
         f"{SCORES}, invariance='batch', provider=None)"
     ),
     "reshape_and_cache_flash": (

@@ -20,8 +20,8 @@ constexpr Features aten_features(const Vendor& vendor) {
 
 constexpr Features linked_features() {
   using enum Feature;
-  return {kFloat16, kBFloat16, kLse,     kPacked, kSequsedK, kPaged,
-          kCausal,  kWindow,   kSoftcap, kAlibi,  kDropout,  kDropoutMask};
+  return {kFloat16, kBFloat16, kLse,   kPacked,  kSequsedK,    kPaged,        kCausal,
+          kWindow,  kSoftcap,  kAlibi, kDropout, kDropoutMask, kSharePrefixes};
 }
 
 inline bool is_causal(const Window& window) { return window.left == Window::kUnbounded && window.right == 0; }

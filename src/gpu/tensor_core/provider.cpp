@@ -25,13 +25,13 @@ size_t bytes_before_kernel(const Problem& problem) {
 
 Features TensorCoreProvider::features() const {
   using enum Feature;
-  return {kFloat16,         kBFloat16, kLse,         kPacked,    kSequsedQ,      kSequsedK,
-          kDenseSequsedK,   kPaged,    kValueTable,  kCache,     kCacheBatchIdx, kCacheLeftpad,
-          kRotary,          kCausal,   kWindow,      kSoftcap,   kAlibi,         kSink,
-          kTokenInvariance, kDropout,  kDropoutMask, kBackward,  kRemainder,     kLseGradient,
-          kDeterministic,   kFp8Keys,  kFp8Queries,  kQDescale,  kKDescale,      kVDescale,
-          kLargeHeads,      kQv,       kKeyIndices,  kKeyRanges, kAttnMask,      kIndexBlocks,
-          kMaskGradient};
+  return {kFloat16,         kBFloat16,     kLse,         kPacked,    kSequsedQ,      kSequsedK,
+          kDenseSequsedK,   kPaged,        kValueTable,  kCache,     kCacheBatchIdx, kCacheLeftpad,
+          kRotary,          kCausal,       kWindow,      kSoftcap,   kAlibi,         kSink,
+          kTokenInvariance, kDropout,      kDropoutMask, kBackward,  kRemainder,     kLseGradient,
+          kDeterministic,   kFp8Keys,      kFp8Queries,  kQDescale,  kKDescale,      kVDescale,
+          kLargeHeads,      kQv,           kKeyIndices,  kKeyRanges, kAttnMask,      kIndexBlocks,
+          kMaskGradient,    kSharePrefixes};
 }
 
 Refusal TensorCoreProvider::refuses(const Problem& problem) const {

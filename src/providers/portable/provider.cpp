@@ -21,7 +21,7 @@ class PortableProvider final : public gpu::GpuProvider {
             kCacheLeftpad, kRotary,          kCausal,  kWindow,     kSoftcap,   kAlibi,
             kSink,         kTokenInvariance, kFp8Keys, kFp8Queries, kQDescale,  kKDescale,
             kVDescale,     kLargeHeads,      kQv,      kKeyIndices, kKeyRanges, kAttnMask,
-            kIndexBlocks};
+            kIndexBlocks,  kSharePrefixes};
   }
 
   size_t workspace_bytes(const Problem& problem) const override { return portable::workspace_bytes(problem); }

@@ -14,13 +14,14 @@ class ReferenceProvider final : public Provider {
   int32_t device_type() const override { return HARKEN_CPU; }
   Features features() const override {
     using enum Feature;
-    constexpr Features kFeatures = {kFloat16,      kBFloat16,        kFloat32, kLse,         kPacked,    kSequsedQ,
-                                    kSequsedK,     kDenseSequsedK,   kPaged,   kValueTable,  kCache,     kCacheBatchIdx,
-                                    kCacheLeftpad, kRotary,          kCausal,  kWindow,      kSoftcap,   kAlibi,
-                                    kSink,         kTokenInvariance, kDropout, kDropoutMask, kBackward,  kRemainder,
-                                    kLseGradient,  kDeterministic,   kFp8Keys, kFp8Queries,  kQDescale,  kKDescale,
-                                    kVDescale,     kLargeHeads,      kQv,      kKeyIndices,  kKeyRanges, kAttnMask,
-                                    kMaskGradient, kIndexBlocks};
+    constexpr Features kFeatures = {
+        kFloat16,      kBFloat16,        kFloat32,      kLse,         kPacked,    kSequsedQ,
+        kSequsedK,     kDenseSequsedK,   kPaged,        kValueTable,  kCache,     kCacheBatchIdx,
+        kCacheLeftpad, kRotary,          kCausal,       kWindow,      kSoftcap,   kAlibi,
+        kSink,         kTokenInvariance, kDropout,      kDropoutMask, kBackward,  kRemainder,
+        kLseGradient,  kDeterministic,   kFp8Keys,      kFp8Queries,  kQDescale,  kKDescale,
+        kVDescale,     kLargeHeads,      kQv,           kKeyIndices,  kKeyRanges, kAttnMask,
+        kMaskGradient, kIndexBlocks,     kSharePrefixes};
     return kFeatures;
   }
 
