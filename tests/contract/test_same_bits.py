@@ -8,6 +8,8 @@ import torch
 
 import harken
 from contract.calls import (
+    INF,
+    NAN,
     dense,
     every_option,
     fetch,
@@ -62,6 +64,28 @@ def test_in_any_storage(target, batch):
     assert not [
         name for name, call in calls.items() if not run(target, call).rows(slice(len(batch.q))).same_bits(first)
     ]
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256), (576, 512)], ids=str)
+@pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (70, 0)}], ids=str)
+def test_a_value_that_is_not_finite_spoils_the_same_rows_everywhere(target, dims, options):
+    """A row that does not see it is spoilt if it gives it a weight of zero, so all must walk the same keys."""
+    batch = random_batch(target, [(1, 5), (280, 280)], (1, 1), dims, **options)
+    for column, key in enumerate(range(20, 280, 25)):
+        batch.v[5 + key, 0, column] = (NAN, INF)[column % 2]
+    alone, crowd = batch.select([1]), batch.select([0] * 300 + [1])
+    first = run(target, packed(alone))
+    assert not first.out[20:80, 0, 0].isfinite().any()
+    assert first.out[..., 11:].isfinite().all()
+    calls = {
+        "among decodes": packed(crowd),
+        "pages of 16": paged(alone),
+        "pages of 1": paged(alone, 1),
+        "unaligned": restrided(packed(alone), unaligned),
+    }
+    assert not [name for name, call in calls.items() if not run(target, call).rows(slice(-280, None)).same_bits(first)]
+    few, many = (run(target, dense(batch.select([1] * count))) for count in (1, 100 if target.on_gpu else 2))
+    assert many.rows(slice(280)).same_bits(few)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ enum class Schedule : uint8_t {
   kDecode,        // Up to kKeptSequences sequences of few rows. It serves any lengths, but slowly, and cannot train.
   kVarlen,        // Up to kKeptSequences sequences of any lengths.
   kAnyBatch,
+  kJobs,  // Only the chunks that a plan for shared prefixes lists: see prefixes/plan.hpp.
 };
 
 enum class Storage : uint8_t {
@@ -62,6 +63,7 @@ struct Policies {
   constexpr bool serve(const Policies& needs) const {
     const bool has_schedule = schedule == needs.schedule || schedule == Schedule::kAnyBatch ||
                               (schedule > needs.schedule && needs.schedule != Schedule::kEvenBatch);
+    if ((schedule == Schedule::kJobs) != (needs.schedule == Schedule::kJobs)) return false;
     return storage == needs.storage && has_schedule && keys >= needs.keys && mask >= needs.mask &&
            scores >= needs.scores;
   }
@@ -103,7 +105,8 @@ struct PolicyConfig {
   static constexpr bool kFp8Products = kPolicies.storage == Storage::kFp8Products;
   static constexpr bool kCombinesInSteps = kFp8Products;  // For want of registers.
   static constexpr bool kIsNarrow = kSchedule == Schedule::kNarrowDecode;
-  static constexpr bool kMayTrain = !kPolicies.decodes() && !kFp8;
+  static constexpr bool kRunsJobs = kSchedule == Schedule::kJobs;
+  static constexpr bool kMayTrain = !kPolicies.decodes() && !kFp8 && !kRunsJobs;
   static constexpr bool kAnyStrides = kPolicies.keys == KeySource::kAnyStrides;
   static constexpr bool kHasRanges = kPolicies.mask >= Mask::kRanges;
   static constexpr bool kStagesMask = kPolicies.mask == Mask::kTensorRows;

@@ -1,7 +1,5 @@
 #include "gpu/tensor_core/provider.hpp"
 
-#include <optional>
-
 #include "gpu/runtime/control_blocks.hpp"
 #include "gpu/tensor_core/large_head/backward.hpp"
 #include "gpu/tensor_core/large_head/launch.hpp"
@@ -44,8 +42,28 @@ Refusal TensorCoreProvider::refuses(const Problem& problem) const {
   return needs_large_head_kernel(problem) ? large_head_refusal(problem) : std::nullopt;
 }
 
+std::optional<PrefixPlan> TensorCoreProvider::plan_prefixes(const Problem& problem, void* workspace) const {
+  const Tiling tiling = job_tiling(problem);
+  return PrefixPlan::suits(problem, tiling) ? std::optional(PrefixPlan(problem, tiling, workspace)) : std::nullopt;
+}
+
 size_t TensorCoreProvider::workspace_bytes(const Problem& problem) const {
-  return bytes_before_kernel(problem) + kernel_workspace_bytes(problem);
+  const size_t bytes = bytes_before_kernel(problem) + kernel_workspace_bytes(problem);
+  if (!problem.share_prefixes) return bytes;
+  const std::optional<PrefixPlan> plan = plan_prefixes(problem, nullptr);
+  return bytes + (plan ? plan->bytes : 0);
+}
+
+// From here on, share_prefixes tells a kernel that it follows the planner.
+void TensorCoreProvider::forward_sharing(Problem problem, const Dropout& dropout, const MaskCells& cells,
+                                         Resources resources) const {
+  const std::optional<PrefixPlan> plan = plan_prefixes(problem, resources.workspace);
+  problem.share_prefixes = plan.has_value();
+  if (!plan) return launch_forward(problem, dropout, cells, resources);
+  resources.workspace = static_cast<char*>(resources.workspace) + plan->bytes;
+  launch_planner(*plan, resources);
+  launch_forward(plan->rest(), dropout, cells, resources);
+  launch_jobs(*plan, resources);
 }
 
 void TensorCoreProvider::forward(const Problem& problem, const Dropout& dropout, const Resources& resources) const {
@@ -60,7 +78,11 @@ void TensorCoreProvider::forward(const Problem& problem, const Dropout& dropout,
     if (complete.control == nullptr)
       complete.control = lease.emplace(static_cast<gpu::Stream>(resources.stream), resources.capture_id != 0U).memory();
     if (widens_queries(problem)) {
-      launch_forward(widen_queries(problem, resources.workspace, resources.stream), dropout, cells, complete);
+      Problem widened = widen_queries(problem, resources.workspace, resources.stream);
+      widened.share_prefixes = false;
+      launch_forward(widened, dropout, cells, complete);
+    } else if (problem.share_prefixes) {
+      forward_sharing(problem, dropout, cells, complete);
     } else {
       launch_forward(problem, dropout, cells, complete);
     }

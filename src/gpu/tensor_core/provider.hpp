@@ -1,9 +1,12 @@
 // What the providers on NVIDIA's tensor cores have in common.
 #pragma once
 
+#include <optional>
+
 #include "gpu/provider.hpp"
 #include "gpu/tensor_core/backward/params.hpp"
 #include "gpu/tensor_core/mask/cells.hpp"
+#include "gpu/tensor_core/prefixes/plan.hpp"
 
 namespace harken::tensor_core {
 
@@ -28,7 +31,15 @@ class TensorCoreProvider : public gpu::GpuProvider {
   virtual void launch_backward(const Backward& backward, gpu::Stream stream) const = 0;
   virtual BackwardTiling backward_tiling(const Problem& problem, bool general) const = 0;
 
+  // For shared prefixes. The tiling has no rows if the provider has no kernel for the problem's jobs.
+  virtual Tiling job_tiling(const Problem& problem) const = 0;
+  virtual void launch_planner(const PrefixPlan& plan, const Resources& resources) const = 0;
+  // Their combine too.
+  virtual void launch_jobs(const PrefixPlan& plan, const Resources& resources) const = 0;
+
  private:
+  std::optional<PrefixPlan> plan_prefixes(const Problem& problem, void* workspace) const;
+  void forward_sharing(Problem problem, const Dropout& dropout, const MaskCells& cells, Resources resources) const;
   BackwardTiling choose_backward_tiling(const Problem& problem, const Dropout& dropout) const;
 };
 

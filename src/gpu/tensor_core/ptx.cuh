@@ -274,6 +274,10 @@ HARKEN_DEVICE void load_once_if(bool condition, const void* from, float4& value)
                : "r"(static_cast<int>(condition)), "l"(from));
 }
 
+// From sm_90 on: the two sides of Grid::overlaps. The wait ends once that kernel has, and its writes can be seen.
+HARKEN_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+HARKEN_DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // A named barrier opens once `threads` have reached it, by either call. Barrier 0 is __syncthreads.
 HARKEN_DEVICE void named_barrier_wait(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");

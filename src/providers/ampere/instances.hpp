@@ -64,12 +64,15 @@ inline constexpr std::array kInstances = {
     Instance{"general", kGeneral},
     Instance{"fp8_any_batch", for_fp8({Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale})},
     Instance{"fp8_general", for_fp8(kGeneral)},
+    // For shared prefixes.
+    Instance{"jobs", kJobPolicies},
+    Instance{"fp8_jobs", for_fp8(kJobPolicies)},
 };
 static_assert(choose_instance(kInstances, kGeneral) < choose_instance(kInstances, for_fp8(kGeneral)));
 
 constexpr Shape shape_of(size_t index, const Policies& policies) {
   Shape shape = shapes_for(policies.storage)[index];
-  if (policies.scores == ScoreOps::kAll) shape.subtiles = 1;
+  if (policies.scores != ScoreOps::kScale) shape.subtiles = 1;
   return shape;
 }
 
@@ -83,6 +86,7 @@ struct Params : Launch {
   bool v_aligned = !bytewise.v && is_aligned(problem.v);
   bool compact = is_compact(problem.k, problem.k_table) && is_compact(problem.v, problem.v_table);
   Masks masks;
+  JobQueue jobs;
 };
 
 inline constexpr int kBackwardThreads = 256;
@@ -114,6 +118,8 @@ inline constexpr int kLargeHeadTileKeys = 16;
 template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
 void launch_large_head(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stream);
+void launch_prefix_planner(const PrefixPlan& plan, const Resources& resources);
+void launch_prefix_combine(const PrefixPlan& plan, const Resources& resources);
 template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 

@@ -23,6 +23,17 @@ Tiling large_head_tiling(const Problem& problem) {
   return {kSubtileRows, kLargeHeadTileKeys, kLargeHeadColumns / 2, gpu::gpus()[problem.device.index].multiprocessors};
 }
 
+void launch_instance(size_t chosen, const Problem& problem, const Params& params, unsigned blocks,
+                     const Resources& resources) {
+  with_element(problem.dtype, [&](auto type) {
+    with_index<kInstances.size()>(chosen, [&](auto instance) {
+      constexpr Storage kStorage = kInstances[instance].policies.storage;
+      launch_forward<product_type(kStorage, type), instance>(choose_shape(shapes_for(kStorage), problem), params,
+                                                             blocks, static_cast<cudaStream_t>(resources.stream));
+    });
+  });
+}
+
 class AmpereProvider final : public TensorCoreProvider {
  public:
   AmpereProvider() : TensorCoreProvider(HARKEN_OLDEST_ARCH, kAnyLater) {}
@@ -53,13 +64,31 @@ class AmpereProvider final : public TensorCoreProvider {
     }
     const size_t chosen = choose_instance(kInstances, needs);
     const unsigned blocks = kInstances[chosen].policies.schedule == Schedule::kEvenBatch ? items : tiling.blocks;
-    with_element(problem.dtype, [&](auto type) {
-      with_index<kInstances.size()>(chosen, [&](auto instance) {
-        ampere::launch_forward<product_type(kInstances[instance].policies.storage, type), instance>(
-            choose_shape(shapes_for(needs.storage), problem), params, blocks,
-            static_cast<cudaStream_t>(resources.stream));
-      });
-    });
+    launch_instance(chosen, problem, params, blocks, resources);
+  }
+
+  Tiling job_tiling(const Problem& problem) const override {
+    return needs_large_head_kernel(problem) ? large_head_tiling(problem)
+                                            : tiling_of(problem, for_fp8(kJobPolicies, storage_of(problem)));
+  }
+
+  void launch_planner(const PrefixPlan& plan, const Resources& resources) const override {
+    launch_prefix_planner(plan, resources);
+  }
+
+  void launch_jobs(const PrefixPlan& plan, const Resources& resources) const override {
+    if (needs_large_head_kernel(plan.problem)) {
+      LargeHeadLaunch params(plan.problem, {}, plan.tiling, resources);
+      params.use_for_jobs(plan);
+      launch_large_head(params, plan.tiling.blocks, static_cast<cudaStream_t>(resources.stream));
+    } else {
+      Params params(plan.problem, {}, {}, plan.tiling, resources);
+      params.workspace = plan.partials;
+      params.jobs = plan.queue;
+      launch_instance(choose_instance(kInstances, for_fp8(kJobPolicies, storage_of(plan.problem))), plan.problem,
+                      params, plan.tiling.blocks, resources);
+    }
+    launch_prefix_combine(plan, resources);
   }
 
   void launch_backward(const Backward& backward, cudaStream_t stream) const override {

@@ -163,9 +163,6 @@ HARKEN_DEVICE void wait_for_bulk_reads() {
 
 HARKEN_DEVICE void wait_for_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Lets a programmatic dependent launch start, once every block has called this.
-HARKEN_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-
 HARKEN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

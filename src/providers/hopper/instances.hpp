@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "gpu/tensor_core/launch.hpp"
+#include "gpu/tensor_core/prefixes/plan.hpp"
 
 namespace harken::tensor_core::hopper {
 
@@ -104,6 +104,9 @@ inline constexpr std::array kInstances = {
     Instance{"fp8_products", for_fp8({Schedule::kAnyBatch, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale},
                                      Storage::kFp8Products)},
     Instance{"fp8_products_general", for_fp8(kGeneralButForMasks, Storage::kFp8Products)},
+    // For shared prefixes.
+    Instance{"jobs", kJobPolicies},
+    Instance{"fp8_jobs", for_fp8(kJobPolicies)},
 };
 static_assert(choose_instance(kInstances, kGeneral) < choose_instance(kInstances, for_fp8(kGeneral)));
 
@@ -115,6 +118,7 @@ constexpr Shape shape_of(size_t index, const Policies& policies) {
   if (policies.mask == Mask::kTensorRows) shape.head_dim == kSlabColumns ? shape.stages = 3 : shape.query_stages = 1;
   // A third consumer would leave these too few registers.
   if (policies.scores == ScoreOps::kAll) shape.consumers = smaller(shape.consumers, 2);
+  if (policies.schedule == Schedule::kJobs) shape.consumers = smaller(shape.consumers, 2);
   if (policies.schedule == Schedule::kNarrowDecode) {
     shape.consumers = 1;
     shape.query_stages = 2;
@@ -173,6 +177,11 @@ inline constexpr std::array kLargeHeadInstances = {
     kGeneral,
     for_fp8(kGeneral),
 };
+
+// For shared prefixes, in the larger shape. Widening FP8 takes the order of work that goes with ScoreOps::kAll.
+inline constexpr Policies kLargeHeadJobs = {Schedule::kJobs, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kScale};
+inline constexpr Policies kLargeHeadFp8Jobs =
+    for_fp8({Schedule::kJobs, KeySource::kAnyStrides, Mask::kWindow, ScoreOps::kAll});
 
 struct BackwardShape {
   int head_dim;

@@ -121,6 +121,13 @@ Params::Params(const Problem& given, const Dropout& dropout, const MaskCells& ce
       masks(given, cells, tiling.keys),
       mask(make_mask_source(given)) {}
 
+Params::Params(const PrefixPlan& plan, const Resources& resources)
+    : Params(plan.problem, {}, {}, plan.tiling, resources) {
+  workspace = plan.partials;
+  q.box_rows = 0;  // A job's queries lie anywhere.
+  jobs = plan.queue;
+}
+
 Policies Params::narrowed(Policies needs) const {
   if (needs.keys == KeySource::kAlignedRows && kv[0].box_rows > 0 && kv[1].box_rows > 0) needs.keys = KeySource::kTma;
   if (even_batch.items > 0) {

@@ -50,6 +50,9 @@ struct Params : Launch {
   Params(const Problem& given, const Dropout& dropout, const MaskCells& cells, const Tiling& tiling,
          const Resources& resources);
 
+  // For the plan's jobs.
+  Params(const PrefixPlan& plan, const Resources& resources);
+
   // Narrows what the call needs to what these parameters allow.
   Policies narrowed(Policies needs) const;
 
@@ -63,6 +66,7 @@ struct Params : Launch {
   LaunchShare share;  // Only the kernels of Storage::kFp8 heed it.
   Masks masks;
   MaskSource mask;
+  JobQueue jobs;
 };
 
 struct BackwardParams : Backward {
@@ -76,6 +80,8 @@ struct BackwardParams : Backward {
 // The device is the current one.
 template <harken_dtype kType, size_t kInstance>
 void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
+void launch_prefix_planner(const PrefixPlan& plan, const Resources& resources);
+void launch_prefix_combine(const PrefixPlan& plan, const Resources& resources);
 template <harken_dtype kType>
 void launch_short(size_t shape, const Params& params, cudaStream_t stream);
 template <harken_dtype kType, bool kIsGeneral>

@@ -47,6 +47,15 @@ bool try_short(const Problem& problem, const Shape& shape, const Resources& reso
   return true;
 }
 
+void launch_instance(size_t chosen, size_t shape, const Params& params, unsigned blocks, const Resources& resources) {
+  with_element(params.problem.dtype, [&](auto type) {
+    with_index<kInstances.size()>(chosen, [&](auto instance) {
+      launch_forward<product_type(kInstances[instance].policies.storage, type), instance>(
+          shape, params, blocks, static_cast<cudaStream_t>(resources.stream));
+    });
+  });
+}
+
 class HopperProvider final : public TensorCoreProvider {
  public:
   HopperProvider() : TensorCoreProvider(90, 90) {}
@@ -79,14 +88,7 @@ class HopperProvider final : public TensorCoreProvider {
     Params params(problem, dropout, cells, tiling, resources);
     const uint32_t most_items = params.even_batch.items > 0 ? params.even_batch.items : UINT32_MAX;
     const auto blocks = smaller<uint32_t>(most_items, tiling.blocks);
-    const auto launch = [&](size_t chosen) {
-      with_element(problem.dtype, [&](auto type) {
-        with_index<kInstances.size()>(chosen, [&](auto instance) {
-          hopper::launch_forward<product_type(kInstances[instance].policies.storage, type), instance>(
-              index, params, blocks, static_cast<cudaStream_t>(resources.stream));
-        });
-      });
-    };
+    const auto launch = [&](size_t chosen) { launch_instance(chosen, index, params, blocks, resources); };
     needs = params.narrowed(needs);
     size_t instance = choose_instance(kInstances, needs);
 
@@ -100,6 +102,28 @@ class HopperProvider final : public TensorCoreProvider {
       params.share = {.most_rows = kWarpRows};
     }
     launch(instance);
+  }
+
+  Tiling job_tiling(const Problem& problem) const override {
+    if (needs_large_head_kernel(problem)) return large_head::job_tiling(problem);
+    const Storage storage = storage_of(problem);
+    return tiling_of(shape_of(choose_shape(shapes_for(storage), problem), for_fp8(kJobPolicies, storage)), problem);
+  }
+
+  void launch_planner(const PrefixPlan& plan, const Resources& resources) const override {
+    launch_prefix_planner(plan, resources);
+  }
+
+  void launch_jobs(const PrefixPlan& plan, const Resources& resources) const override {
+    if (needs_large_head_kernel(plan.problem)) {
+      large_head::launch_jobs(plan, resources);
+    } else {
+      const Storage storage = storage_of(plan.problem);
+      launch_instance(choose_instance(kInstances, for_fp8(kJobPolicies, storage)),
+                      choose_shape(shapes_for(storage), plan.problem), Params(plan, resources), plan.tiling.blocks,
+                      resources);
+    }
+    launch_prefix_combine(plan, resources);
   }
 
   void launch_backward(const Backward& backward, cudaStream_t stream) const override {

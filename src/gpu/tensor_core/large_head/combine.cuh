@@ -5,9 +5,9 @@
 // alone. Here a warp takes 8 rows and some columns.
 #pragma once
 
-#include "gpu/runtime/platform.hpp"
 #include "gpu/tensor_core/epilogue/bad_sequences.cuh"
 #include "gpu/tensor_core/large_head/item.cuh"
+#include "gpu/tensor_core/launch.cuh"
 #include "gpu/tensor_core/split_kv/combine.cuh"
 
 namespace harken::tensor_core {
@@ -51,7 +51,7 @@ template <typename Config>
 __global__ void __launch_bounds__(kCombineThreads, Config::kCombineBlocks)
     combine(const __grid_constant__ LargeHeadLaunch params) {
   Control& control = *params.halves[0].control;
-  if constexpr (Config::kCombineStartsEarly) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (Config::kCombineStartsEarly) wait_for_earlier_kernel();
   const uint32_t partials = control.split_rows;
   const bool poisons = control.saw_bad_sequence != 0;
   if (!__syncthreads_or(partials > 0 || poisons)) return;
@@ -75,21 +75,12 @@ __global__ void __launch_bounds__(kCombineThreads, Config::kCombineBlocks)
   if (is_last && threadIdx.x == 0) control.blocks_done = control.split_rows = control.saw_bad_sequence = 0;
 }
 
-// With kCombineStartsEarly this is a programmatic dependent launch: its blocks may start once all of the first kernel's
-// have allowed it, and then wait for that kernel to end.
 template <typename Config>
 void launch_combine(const LargeHeadLaunch& params, cudaStream_t stream) {
   if (!params.needs_combine()) return;
-  cudaLaunchAttribute starts_early{};
-  starts_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  starts_early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{};
-  config.gridDim = Config::kCombineBlocks * gpu::gpus()[params.problem.device.index].multiprocessors;
-  config.blockDim = kCombineThreads;
-  config.stream = stream;
-  config.attrs = &starts_early;
-  config.numAttrs = Config::kCombineStartsEarly ? 1 : 0;
-  gpu::check(cudaLaunchKernelEx(&config, combine<Config>, params), "launching a kernel");
+  const unsigned blocks = Config::kCombineBlocks * gpu::gpus()[params.problem.device.index].multiprocessors;
+  gpu::check(start_kernel(combine<Config>, params, {blocks, kCombineThreads, 0, Config::kCombineStartsEarly}, stream),
+             "launching a kernel");
 }
 
 }  // namespace harken::tensor_core

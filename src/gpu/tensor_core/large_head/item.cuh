@@ -9,8 +9,8 @@
 
 namespace harken::tensor_core {
 
-template <int kTileKeys, int kRows = kSubtileRows>
-struct LargeHeadItem : Item<1, kTileKeys, kRows> {
+template <int kTileKeys, int kRows = kSubtileRows, int kRowsOfWalk = kRows>
+struct LargeHeadItem : Item<1, kTileKeys, kRows, kRowsOfWalk> {
   Range keys;  // Those that may be read.
   int32_t pool_head;
   int32_t position;  // Of the query that has the list.
@@ -26,7 +26,8 @@ HARKEN_DEVICE uint64_t query_address(const Rows& q, const Divider& group, const 
   const uint32_t token = group.quotient(item.first_row + row);
   const uint32_t head = item.kv_head * group.divisor() + group.remainder(item.first_row + row);
   const bool live = token < static_cast<uint32_t>(item.sequence.q_len);
-  return live ? row_address(q, item.sequence.q_page, item.sequence.q_begin + token, head) : 0;
+  const QueryRow query = item.query_row(token);
+  return live ? row_address(q, query.page, query.row, head) : 0;
 }
 
 HARKEN_DEVICE bool has_row(const Sequence& sequence, int32_t row) {

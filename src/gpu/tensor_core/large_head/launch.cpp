@@ -84,6 +84,11 @@ LargeHeadLaunch::LargeHeadLaunch(const Problem& given, const Problem& scheduled,
     split_rows = halves[0].workspace + 2 * chunk_workspace_bytes(tiling);
 }
 
+void LargeHeadLaunch::use_for_jobs(const PrefixPlan& plan) {
+  for (const int half : {0, 1}) halves[half].workspace = plan.partials_of(half);
+  jobs = plan.queue;
+}
+
 Refusal large_head_refusal(const Problem& problem) {
   const Features& needs = problem.features;
   if (problem.has_qv() && !are_same(problem.k_descale, problem.v_descale))

@@ -2,7 +2,7 @@
 // on the same 64 rows, each with half the columns of the output.
 #pragma once
 
-#include "gpu/tensor_core/launch.hpp"
+#include "gpu/tensor_core/prefixes/plan.hpp"
 
 namespace harken::tensor_core {
 
@@ -22,6 +22,8 @@ struct LargeHeadLaunch {
   LargeHeadLaunch(const Problem& given, const Dropout& dropout, const Tiling& tiling, const Resources& resources,
                   bool has_chunks = false);
 
+  void use_for_jobs(const PrefixPlan& plan);
+
   bool needs_combine() const { return split_rows != nullptr || problem.ragged() || problem.paged(); }
 
   // The problem as the tile scheduler and each half's epilogue see it: with that half's columns of `out`, and a
@@ -34,6 +36,7 @@ struct LargeHeadLaunch {
   bool values_are_keys;        // Then they are loaded once.
   bool aligned;                // All rows that are read.
   void* split_rows = nullptr;  // In the workspace, for the combine. Null if no unit can be split.
+  JobQueue jobs;
 
  private:
   LargeHeadLaunch(const Problem& given, const Problem& scheduled, const Dropout& dropout, const Tiling& tiling,

@@ -25,15 +25,15 @@ struct Step {
 };
 
 // Here a span's `unmasked` are keys, not tiles. It is written from a provider's Params.
-template <int kSubtiles, int kTileKeys, uint32_t kMostChunkKeys, bool kMayHaveTensor>
-struct MaskedItem : Item<kSubtiles, kTileKeys> {
-  using Base = Item<kSubtiles, kTileKeys>;
+template <int kSubtiles, int kTileKeys, uint32_t kMostChunkKeys, bool kMayHaveTensor, int kRowsOfWalk = kSubtileRows>
+struct MaskedItem : Item<kSubtiles, kTileKeys, kSubtileRows, kRowsOfWalk> {
+  using Base = Item<kSubtiles, kTileKeys, kSubtileRows, kRowsOfWalk>;
   using Written = typename Base::Written;
   static constexpr bool kListsSteps = true;
   static constexpr int kRows = kSubtiles * kSubtileRows;
   // A chunk has a power of two of tiles. An uncut sequence's windows may each have kMostChunkKeys.
   static constexpr int kMostSteps = larger<int>(std::bit_ceil(divide_up<uint32_t>(kMostChunkKeys, kTileKeys)),
-                                                (kMostChunkKeys + kRows) / kTileKeys + 3);
+                                                (kMostChunkKeys + larger(kRows, kRowsOfWalk)) / kTileKeys + 3);
   static_assert(kTileKeys <= MaskCells::kMostKeys);
 
   Range keys;                        // Those that may be read.
@@ -81,6 +81,11 @@ struct MaskedItem : Item<kSubtiles, kTileKeys> {
       const bool has_rows = !queries_of(params, plan.sequence, assignment.row_tile, lane_index()).empty();
       span.tiles = has_rows ? tiles_holding(seen.empty() ? Range{first, first} : seen, kTileKeys) : Range{};
       __syncwarp();
+      if (kMayHaveTensor && !params.problem.key_ranges.given && !params.problem.attn_mask.given()) {
+        // A call without masks reads what it would in any other instance.
+        span.tiles = Base::lanes_span(params, plan.sequence, assignment.row_tile).tiles;
+        if (lane_index() == 31) keys = plan.sequence.keys_in_use(params.problem.window);
+      }
       written = Base::write_chunk(plan, assignment, chunks_before, span);
     }
     return {uniform(written.tiles > 0) ? list_steps(params) : 0, written.another_follows};

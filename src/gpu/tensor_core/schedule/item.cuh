@@ -6,8 +6,17 @@
 
 namespace harken::tensor_core {
 
+// Where a query is in q.
+struct QueryRow {
+  uint32_t page, row;
+};
+
 // One chunk of a tile of rows. In writing it, lane b works for subtile b, and the last lane for the whole.
-template <int kSubtiles, int kTileKeys, int kRowsOfSubtile = kSubtileRows>
+//
+// A weight of zero does not cancel a NaN in V, so every kernel that can serve a call must walk the same tiles for a
+// row. A subtile therefore walks those of the kRowsOfWalk rows around it: the most that any of those kernels takes at
+// once.
+template <int kSubtiles, int kTileKeys, int kRowsOfSubtile = kSubtileRows, int kRowsOfWalk = kRowsOfSubtile>
 struct Item {
   static_assert(kSubtiles < 31, "The last lane is not a subtile's.");
 
@@ -23,6 +32,9 @@ struct Item {
   Split split;
 
   HARKEN_DEVICE int32_t head_of_keys() const { return kv_head; }
+  HARKEN_DEVICE QueryRow query_row(uint32_t token) const {
+    return {static_cast<uint32_t>(sequence.q_page), sequence.q_begin + token};
+  }
   static HARKEN_DEVICE int32_t first_key(int32_t tile) { return tile * kTileKeys; }
   static HARKEN_DEVICE bool is_unmasked(const Range& unmasked, int32_t tile) { return unmasked.contains(tile); }
 
@@ -71,9 +83,16 @@ struct Item {
   static HARKEN_DEVICE Span lanes_span(const Launch& launch, const Sequence& sequence, uint32_t row_tile) {
     const int lane = lane_index();
     const bool whole = lane >= kSubtiles;
-    return span_of_rows(sequence, launch.problem.window, launch.group,
-                        (row_tile * kSubtiles + (whole ? 0 : lane)) * kRowsOfSubtile,
-                        whole ? kSubtiles * kRowsOfSubtile : kRowsOfSubtile, kTileKeys);
+    const auto span_of = [&](uint32_t first_row, uint32_t rows) {
+      return span_of_rows(sequence, launch.problem.window, launch.group, first_row, rows, kTileKeys);
+    };
+    const uint32_t first_row = (row_tile * kSubtiles + (whole ? 0 : lane)) * kRowsOfSubtile;
+    Span span = span_of(first_row, whole ? kSubtiles * kRowsOfSubtile : kRowsOfSubtile);
+    if constexpr (kRowsOfWalk > kRowsOfSubtile) {
+      static_assert(kRowsOfWalk % (kSubtiles * kRowsOfSubtile) == 0);
+      if (!span.tiles.empty()) span.tiles = span_of(first_row / kRowsOfWalk * kRowsOfWalk, kRowsOfWalk).tiles;
+    }
+    return span;
   }
 
   HARKEN_DEVICE int32_t write(const Sequence& own, uint32_t head, uint32_t row_tile, const Span& span, Range seen) {

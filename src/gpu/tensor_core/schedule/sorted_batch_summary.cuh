@@ -16,7 +16,8 @@ class SortedBatchSummary {
   static_assert(kKeptSequences % 32 == 0, "Named barriers count whole warps.");
 
   // By every thread of the block, before a barrier. The other functions are for whole warps, after it.
-  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group, LaunchShare share) {
+  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group, const Divider& page_size,
+                                  LaunchShare share) {
     // A warp without sequences holds nobody up, and is free for other work.
     if (uniform(threadIdx.x) >= static_cast<uint32_t>(problem.sequences)) {
       if (lane_index() == 0) totals_[threadIdx.x / 32] = {};
@@ -25,19 +26,28 @@ class SortedBatchSummary {
       return;
     }
     const bool exists = threadIdx.x < static_cast<uint32_t>(problem.sequences);
+    const uint32_t column = page_size.quotient(kProbedKey);
+    const bool probes = exists && column < static_cast<uint32_t>(problem.table_width);
+    const uint32_t page = probes ? problem.k_table.read(threadIdx.x, column).low : 0;
     const Sequence sequence =
         exists ? share.of(resolve_sequence(problem, static_cast<int32_t>(threadIdx.x)), group.divisor()) : Sequence{};
     const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
     const uint32_t chunk_cost = chunks_of(problem, sequence, group.divisor(), kTileKeys, kMostChunkKeys).first_tile(1);
     const uint32_t warps_cost = __reduce_add_sync(kAllLanes, load.units * load.cost);
     const bool is_prefill = sequence.q_len * group.divisor() > kTileRows;
+    const bool has_page = probes && sequence.q_len > 0 && sequence.k_len > kProbedKey;
+    const bool shares = __popc(__match_any_sync(kAllLanes, has_page ? page : ~threadIdx.x)) > 1;
     const uint32_t warps_signs =
-        __reduce_or_sync(kAllLanes, (sequence.fault != Fault::kNone ? kBadLength : 0) | (is_prefill ? kPrefill : 0));
+        __reduce_or_sync(kAllLanes, (sequence.fault != Fault::kNone ? kBadLength : 0) | (is_prefill ? kPrefill : 0) |
+                                        (shares ? kSharedPage : 0));
     if (lane_index() == 0) totals_[threadIdx.x / 32] = {warps_cost, warps_signs};
     named_barrier_wait(kTotalsBarrier, kKeptSequences);
 
     const bool splits = is_too_long(load.cost, cost(kDecodeQueue), gridDim.x);
-    const uint32_t key = order_key(splits ? smaller(chunk_cost, load.cost) : load.cost, load.cost, threadIdx.x);
+    const uint32_t item_cost = splits ? smaller(chunk_cost, load.cost) : load.cost;
+    // Sequences with the same pages must run together, to find them in L2.
+    const uint32_t key = saw_shared_page() ? order_key(cost_class(item_cost), page % 4093, threadIdx.x)
+                                           : order_key(item_cost, load.cost, threadIdx.x);
     keys_[threadIdx.x] = exists ? key : 0;
     named_barrier_wait(kKeysBarrier, kKeptSequences);
     if (exists) sequences_[count_larger(key, problem.sequences)] = sequence;
@@ -46,12 +56,17 @@ class SortedBatchSummary {
   HARKEN_DEVICE uint32_t classes(int /*queue*/) const { return 1; }
   HARKEN_DEVICE uint32_t cost(int /*queue*/) const { return __reduce_add_sync(kAllLanes, lanes_totals().cost); }
   HARKEN_DEVICE bool saw_bad_length() const { return __any_sync(kAllLanes, lanes_totals().signs & kBadLength); }
-  HARKEN_DEVICE bool saw_only_sound_decodes() const { return !__any_sync(kAllLanes, lanes_totals().signs); }
+  HARKEN_DEVICE bool saw_only_sound_decodes() const {
+    return !__any_sync(kAllLanes, lanes_totals().signs & (kBadLength | kPrefill));
+  }
+  HARKEN_DEVICE bool saw_shared_page() const { return __any_sync(kAllLanes, lanes_totals().signs & kSharedPage); }
   HARKEN_DEVICE Sequence sequence(const Problem& /*problem*/, uint32_t place) const { return sequences_[place]; }
 
  private:
   static constexpr int kTotalsBarrier = 14, kKeysBarrier = 15;  // The last two names, clear of a kernel's own.
-  static constexpr uint32_t kBadLength = 1, kPrefill = 2;
+  static constexpr uint32_t kBadLength = 1, kPrefill = 2, kSharedPage = 4;
+  // Sequences that have the same page here share enough for it to matter.
+  static constexpr int32_t kProbedKey = 1023;
 
   struct alignas(8) Totals {
     uint32_t cost;

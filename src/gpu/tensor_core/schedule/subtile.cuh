@@ -11,7 +11,7 @@ HARKEN_DEVICE uint32_t lane_row() { return threadIdx.x % kWarpgroupThreads / 32 
 // Below, `row` is 0 or 1.
 template <typename Config>
 struct Subtile {
-  HARKEN_DEVICE bool is_chunked() const { return item.chunks[index].size() > 1; }
+  HARKEN_DEVICE bool is_chunked() const { return !Config::kRunsJobs && item.chunks[index].size() > 1; }
 
   HARKEN_DEVICE uint32_t unit_row(int row) const {
     if constexpr (Config::kIsNarrow) return item.first_row + lane_index() / 4 + 8 * row;  // The same in every warp.

@@ -31,6 +31,8 @@ inline constexpr int32_t kKeptSequences = 256;
 inline constexpr uint32_t kPartialsPerQueue = 2048;
 inline constexpr uint32_t kMostSplitRows = kQueues * kPartialsPerQueue / 2;  // Runs of 8. Each has two chunks or more.
 
+inline constexpr uint32_t kJobClasses = 32;  // See prefixes/plan.hpp.
+
 // A control block. Every call leaves it zeroed.
 struct Control {
   uint32_t items_drawn[kQueues];
@@ -40,6 +42,9 @@ struct Control {
   // What a kernel leaves for a launch that combines after it.
   uint32_t split_rows;
   uint32_t saw_bad_sequence;
+  // With shared prefixes.
+  uint32_t job_items_drawn;
+  uint32_t jobs[kJobClasses];
 };
 static_assert(sizeof(Control) <= HARKEN_CONTROL_BYTES);
 

@@ -44,6 +44,10 @@ class Chunks {
 // The narrowest chunk: the combine after it must stay small beside its work. At 256 keys, decoding is 3 % slower.
 inline constexpr uint32_t kLeastChunkKeys = 512;
 
+// A sequence has enough chunks that it alone makes about this many items, but no more than half as many to combine,
+// unless they would be too wide.
+inline constexpr uint32_t kWantedItems = 128;
+
 // Fewer keys than these are never cut. A decode is cut early, as a whole one would outlast the chunks of the others.
 HARKEN_HOST_DEVICE constexpr uint32_t least_keys_to_cut(uint32_t chunk_keys, bool decodes) {
   return chunk_keys + (decodes ? chunk_keys / 4 : chunk_keys);
@@ -83,9 +87,7 @@ HARKEN_HOST_DEVICE Chunks chunks_of(const Problem& problem, const Sequence& sequ
             windowed ? 0 : floor_log2(most_keys / kLeastTokenChunkKeys)};
   }
 
-  // Enough chunks that the sequence alone makes about kItems items, but no more than kItems / 2 to combine, unless
-  // they would be too wide.
-  constexpr uint32_t kItems = 128;
+  constexpr uint32_t kItems = kWantedItems;
   const uint32_t rows = sequence.q_len * group_size;
   const uint32_t units = smaller<uint32_t>(problem.k.heads, kItems) * smaller(divide_up(rows, 128U), kItems);
   const auto keys = static_cast<uint32_t>(sequence.k_len - sequence.keys_in_use(problem.window).begin);

@@ -27,7 +27,7 @@ class SplitKv {
   // All that follows an item's last product, for a kernel that has waited for it. `staging` is as for store_subtile.
   HARKEN_DEVICE void deliver(RowState (&rows)[2], Out& out, uint32_t staging) const {
     const Subtile<Config> subtile{launch_, item_, subtile_};
-    const bool chunked = uniform(subtile.is_chunked());
+    const bool chunked = !Config::kRunsJobs && uniform(subtile.is_chunked());
     if (chunked && uniform(has_earlier())) combine_earlier(rows, out, [] {});
     if (chunked && uniform(lacks_others())) {
       if constexpr (Config::kCombinesApart) {

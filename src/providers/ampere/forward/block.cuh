@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/tensor_core/mask/masked_item.cuh"
+#include "gpu/tensor_core/prefixes/job_item.cuh"
 #include "gpu/tensor_core/tile.cuh"
 #include "providers/ampere/instances.hpp"
 #include "providers/ampere/next_item.cuh"
@@ -28,8 +29,11 @@ struct Config : PolicyConfig<kPolicies> {
   static HARKEN_DEVICE int barrier_of_subtile(int /*subtile*/) { return 0; }
 
   static constexpr uint32_t kMostChunkKeys = Limits<Element>::kMostChunkKeys;
-  using Item = std::conditional_t<Config::kHasRanges, MaskedItem<kSubtiles, kKeys, kMostChunkKeys, Config::kHasAnyMask>,
-                                  tensor_core::Item<kSubtiles, kKeys>>;
+  static constexpr int kRowsOfWalk = shapes_for(kPolicies.storage)[kShapeIndex].rows();
+  using Item =
+      std::conditional_t<Config::kHasRanges,
+                         MaskedItem<kSubtiles, kKeys, kMostChunkKeys, Config::kHasAnyMask, kRowsOfWalk>,
+                         ItemOrJob<tensor_core::Item<kSubtiles, kKeys, kSubtileRows, kRowsOfWalk>, Config::kRunsJobs>>;
   using Scheduler = TileScheduler<kRows, kKeys, kMostChunkKeys, BatchSummary<kRows, kKeys, kWarps, false>>;
 };
 

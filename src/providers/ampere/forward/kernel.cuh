@@ -45,11 +45,27 @@ HARKEN_DEVICE void run_scheduled_items(const Params& params, Shared<Config>& sha
 }
 
 template <typename Config>
+HARKEN_DEVICE void run_jobs(const Params& params, Shared<Config>& shared) {
+  while (true) {
+    __syncthreads();
+    if (uniform(threadIdx.x < 32)) {
+      const bool exists = shared.item.draw(params, params.jobs) > 0;
+      if (lane_index() == 31) exists ? Loader<Config>(params, shared).prepare() : void(shared.item.tiles = {});
+    }
+    __syncthreads();
+    if (uniform(shared.item.tiles.empty())) return wait_for_copies();
+    Mainloop<Config>(params, shared).run();
+  }
+}
+
+template <typename Config>
 __global__ void __launch_bounds__(kThreads, Config::kShape.blocks) forward(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
   if constexpr (Config::kEven) {
     run_one_item(params, shared);
+  } else if constexpr (Config::kRunsJobs) {
+    run_jobs(params, shared);
   } else {
     run_scheduled_items(params, shared);
   }

@@ -30,8 +30,9 @@ class Loader {
     const uint32_t row = shared_.item.first_row + lanes_row(threadIdx.x);
     const uint32_t token = params_.group.quotient(row);
     const uint32_t head = shared_.item.kv_head * params_.group.divisor() + params_.group.remainder(row);
-    const uint64_t address = row_address(params_.problem.q, sequence.q_page, sequence.q_begin + token, head,
-                                         is_bytewise(params_.bytewise.q));
+    const QueryRow query = shared_.item.query_row(token);
+    const uint64_t address =
+        row_address(params_.problem.q, query.page, query.row, head, is_bytewise(params_.bytewise.q));
     copy<decltype(shared_.q)::kSlabs>(shared_.q, params_.problem.q, params_.q_aligned, is_bytewise(params_.bytewise.q),
                                       token < static_cast<uint32_t>(sequence.q_len) ? address : 0);
   }

@@ -169,7 +169,7 @@ class Mainloop {
   HARKEN_DEVICE void finish(int index) {
     const Subtile<Config> subtile{params_, item(), index};
     RowState rows[2] = {softmax_[0].state(0), softmax_[0].state(1)};
-    if (!Config::kEven && uniform(subtile.is_chunked())) {
+    if (!Config::kEven && !Config::kRunsJobs && uniform(subtile.is_chunked())) {
       const SplitKv<Config> split_kv(params_, nullptr, item(), index);
       if (uniform(split_kv.has_earlier())) split_kv.combine_earlier(rows, out_[0], [] {});
       if (uniform(split_kv.lacks_others())) {

@@ -3,6 +3,7 @@
 
 #include "gpu/tensor_core/large_head/item.cuh"
 #include "gpu/tensor_core/large_head/key_finder.cuh"
+#include "gpu/tensor_core/prefixes/job_item.cuh"
 #include "gpu/tensor_core/tile.cuh"
 #include "providers/ampere/instances.hpp"
 #include "providers/ampere/next_item.cuh"
@@ -31,7 +32,7 @@ struct Config : PolicyConfig<kPolicies> {
   static constexpr int kCombineBlocks = 1;  // On a multiprocessor. Two would spill from sm_100 on.
   static constexpr int kSharedPartials = 0;
 
-  using Item = LargeHeadItem<kKeys>;
+  using Item = ItemOrJob<LargeHeadItem<kKeys>, Config::kRunsJobs>;
   using Scheduler =
       TileScheduler<kRows, kKeys, Limits<Element>::kMostChunkKeys, BatchSummary<kRows, kKeys, kWarps, false>, true>;
 };

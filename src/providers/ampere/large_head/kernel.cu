@@ -34,21 +34,40 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ La
 }
 
 template <typename Config>
+__global__ void __launch_bounds__(kThreads, 1) run_jobs(const __grid_constant__ LargeHeadLaunch params) {
+  extern __shared__ __align__(kSlabRowBytes) char shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
+  while (true) {
+    __syncthreads();
+    if (uniform(threadIdx.x < 32)) {
+      const bool exists = shared.item.draw(params.halves[0], params.jobs) > 0;
+      exists ? complete_without_list<Config>(params, shared.item) : void(shared.item.tiles = {});
+    }
+    __syncthreads();
+    if (uniform(shared.item.tiles.empty())) return;
+    Mainloop<Config>(params, shared).run();
+  }
+}
+
+template <typename Element, Storage kStorage>
 void launch_as(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stream) {
-  static_assert(sizeof(Shared<Config>) <= kLeastSharedBytes);
-  launch_with_shared<attend<Config>>(params, blocks, kThreads, sizeof(Shared<Config>), stream);
-  launch_combine<Config>(params, stream);
+  using General = Config<Element, for_fp8(kGeneral, kStorage)>;
+  using Jobs = Config<Element, for_fp8(kJobPolicies, kStorage)>;
+  static_assert(larger(sizeof(Shared<General>), sizeof(Shared<Jobs>)) <= kLeastSharedBytes);
+  if (params.jobs.capacity > 0)
+    return launch_with_shared<run_jobs<Jobs>>(params, blocks, kThreads, sizeof(Shared<Jobs>), stream);
+  launch_with_shared<attend<General>>(params, blocks, kThreads, sizeof(Shared<General>), stream);
+  launch_combine<General>(params, stream);
 }
 
 }  // namespace
 }  // namespace large_head
 
 void launch_large_head(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stream) {
-  using large_head::Config, large_head::launch_as;
-  if (is_fp8(params.problem.fp8))
-    return launch_as<Config<Dtype<HARKEN_FLOAT16>, for_fp8(kGeneral)>>(params, blocks, stream);
+  using large_head::launch_as;
+  if (is_fp8(params.problem.fp8)) return launch_as<Dtype<HARKEN_FLOAT16>, Storage::kFp8>(params, blocks, stream);
   with_element(params.problem.dtype,
-               [&]<typename Element>(Element) { launch_as<Config<Element, kGeneral>>(params, blocks, stream); });
+               [&]<typename Element>(Element) { launch_as<Element, Storage::k16Bits>(params, blocks, stream); });
 }
 
 }  // namespace harken::tensor_core::ampere

@@ -3,6 +3,7 @@
 
 #include "gpu/tensor_core/mask/masked_item.cuh"
 #include "gpu/tensor_core/mask/task.cuh"
+#include "gpu/tensor_core/prefixes/job_item.cuh"
 #include "gpu/tensor_core/schedule/sorted_batch_summary.cuh"
 #include "providers/hopper/async.cuh"
 #include "providers/hopper/params.hpp"
@@ -59,11 +60,13 @@ struct Config : PolicyConfig<kPolicies>,
   static constexpr bool kPingPong = kConsumers > 2;
   static constexpr bool kStoresMatrices = true;
   static constexpr uint32_t kMostChunkKeys = Limits<Element>::kMostChunkKeys;
-  using Item = std::conditional_t<Config::kHasRanges,
-                                  MaskedItem<kConsumers, kKeys, kMostChunkKeys, kPolicies.mask != Mask::kRanges>,
-                                  tensor_core::Item<kConsumers, kKeys, kRows / kConsumers>>;
-  // At head sizes 192 and 128, the steps need the shared memory of most of them.
-  static constexpr int32_t kKept = Config::kHasRanges && kHeadDim != kHeadDimV ? 32 : kKeptSequences;
+  using Item =
+      std::conditional_t<Config::kHasRanges,
+                         MaskedItem<kConsumers, kKeys, kMostChunkKeys, kPolicies.mask != Mask::kRanges>,
+                         ItemOrJob<tensor_core::Item<kConsumers, kKeys, kRows / kConsumers>, Config::kRunsJobs>>;
+  // At head sizes 192 and 128, the steps need the shared memory of most of them. Jobs need none.
+  static constexpr int32_t kKept =
+      (Config::kHasRanges && kHeadDim != kHeadDimV) || Config::kRunsJobs ? 32 : kKeptSequences;
   using Summary = std::conditional_t<kDecodes, SortedBatchSummary<kRows, kKeys, kMostChunkKeys>,
                                      BatchSummary<kRows, kKeys, Config::kThreads / 32, !kAnyBatch, kKept>>;
   static_assert(!kDecodes || Config::kThreads >= kKeptSequences, "Sorting takes a thread for each sequence.");

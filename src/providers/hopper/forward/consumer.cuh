@@ -127,7 +127,7 @@ class Consumer {
   HARKEN_DEVICE bool drain_pipeline() {
     start_output(kv_at_);
     RowState rows[2] = {softmax_.state(0), softmax_.state(1)};
-    const bool chunked = uniform(subtile().is_chunked());
+    const bool chunked = !Config::kRunsJobs && uniform(subtile().is_chunked());
     if (chunked && uniform(split_kv().has_earlier())) {
       split_kv().combine_earlier(rows, out_, [&] { wait_for_output<0>(kv_at_); });
     } else {

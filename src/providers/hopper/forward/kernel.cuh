@@ -49,8 +49,19 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
   if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
   const bool helps = Config::kHasHelpers && warp >= 4 + Config::kConsumerWarps;
-  if (Config::kDecodes ? !helps : !Config::kAnyBatch || params.even_batch.items == 0)
-    shared.scheduler.summary.read_lengths(problem, params.group, Config::kHasHelpers ? params.share : LaunchShare{});
+  // Threads that read no length need not wait for a plan of shared prefixes, and may read ahead meanwhile.
+  if (!Config::kRunsJobs && problem.share_prefixes && 32 * warp < problem.sequences) {
+    wait_for_earlier_kernel();
+    allow_next_kernel();
+  }
+  const LaunchShare share = Config::kHasHelpers ? params.share : LaunchShare{};
+  if constexpr (Config::kRunsJobs) {
+    allow_next_kernel();
+  } else if constexpr (Config::kDecodes) {
+    if (!helps) shared.scheduler.summary.read_lengths(problem, params.group, params.page_size, share);
+  } else if (!Config::kAnyBatch || params.even_batch.items == 0) {
+    shared.scheduler.summary.read_lengths(problem, params.group, share);
+  }
   constexpr int kReaders = Config::kIsNarrow ? 2 : Config::kDecodes ? 1 : 0;
   const uint32_t reader = Config::kThreads / 32 - 2 - warp;
   const bool reads_ahead = kReaders > 0 && reader <= kReaders - 1U;
@@ -75,6 +86,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
         run_scheduler<Config>(params, shared, LoneBlock{}, is_item, [&](const auto& item) { queries.load(item); });
       } else if constexpr (Config::kHasRanges) {
         schedule_tasks(params, shared);
+      } else if constexpr (Config::kRunsJobs) {
+        run_scheduler<Config>(
+            params, shared, LoneBlock{}, is_item, [](const auto& /*item*/) {}, params.jobs);
+        // The combine waits only for this kernel, which must therefore outlast the one before it.
+        if (blockIdx.x == 0) wait_for_earlier_kernel();
       } else {
         run_scheduler<Config>(params, shared, LoneBlock{}, is_item, [](const auto& /*item*/) {});
       }
@@ -99,7 +115,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
     if constexpr (Config::kIsNarrow) NarrowScorer<Config>(params, shared).run();
   } else {
     Config::become_consumer();
-    if (problem.packed()) {
+    if (!Config::kRunsJobs && problem.packed()) {
       gpu::zero_padding<uint16_t>(
           problem, Warp{blockIdx.x * Config::kConsumerWarps + warp - 4, gridDim.x * Config::kConsumerWarps});
     }
@@ -109,7 +125,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
     } else {
       std::conditional_t<Config::kFp8Products, Fp8Consumer<Config>, Consumer<Config>>(params, shared, warp - 4).run();
     }
-    if (problem.ragged()) {
+    if (!Config::kRunsJobs && problem.ragged()) {
       report_bad_sequences<Config::kHasRanges>(problem, *params.control, shared.scheduler.summary.saw_bad_length(),
                                                shared.saw_bad_page, kConsumersBarrier,
                                                {warp - 4, Config::kConsumerWarps});
@@ -123,7 +139,8 @@ void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStr
     using Own = Config<Dtype<kType>, index, kInstances[kInstance].policies>;
     if constexpr (!Own::kStagesMask || can_stage_mask(Own::kShape)) {
       static_assert(sizeof(Shared<Own>) <= kMaxSharedBytes);
-      launch_with_shared<forward<Own>>(params, blocks, Own::kThreads, sizeof(Shared<Own>), stream);
+      launch_with_shared<forward<Own>>(
+          params, {blocks, Own::kThreads, sizeof(Shared<Own>), params.problem.share_prefixes}, stream);
     }
   });
 }

@@ -76,6 +76,15 @@ class KvProducer {
   HARKEN_DEVICE void use_keys(Range keys) { in_use_ = {uniform(keys.begin), uniform(keys.end)}; }
   HARKEN_DEVICE void transpose() { transposer_.transpose_next(2 + operand_, 1); }
 
+  // Keys that no other item reads should be the first to leave L2.
+  HARKEN_DEVICE bool is_read_once() const {
+    if constexpr (Config::kDecodes) {
+      return !shared_.scheduler.summary.saw_shared_page();
+    } else {
+      return uniform(item().sequence.q_len) * params_.group.divisor() <= kMostDecodeRows;
+    }
+  }
+
   HARKEN_DEVICE void load_boxes(uint32_t first_key) {
     const Source& from = source();
     const int keys = clamped<int32_t>(in_use_.end - first_key, 0, Config::kKeys);
@@ -91,8 +100,7 @@ class KvProducer {
         if (slab == 0 || slab < from.slabs) action(slab * kSlabColumns, slab_address(slab) + lanes_key * kSlabRowBytes);
       }
     };
-    const bool read_once =
-        Config::kDecodes || uniform(item().sequence.q_len) * params_.group.divisor() <= kMostDecodeRows;
+    const bool read_once = is_read_once();
 
     ring().wait_empty(at_);
     const int loaded_bytes = boxes * from.box_rows * kSlabRowBytes;

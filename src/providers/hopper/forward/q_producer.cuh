@@ -13,7 +13,7 @@ HARKEN_DEVICE void load_query_tile(const Params& params, const typename Config::
   const Source& source = params.q;
   const Sequence& sequence = item.sequence;
   const int32_t first_head = item.kv_head * static_cast<int32_t>(params.group.divisor());
-  if (source.box_rows > 0) {
+  if (!Config::kRunsJobs && source.box_rows > 0) {
     const auto token = static_cast<int32_t>(params.group.quotient(first_row));
     full.skip_copies();
     full.arrive_expecting(source.slabs * Config::kQuerySlabBytes);
@@ -27,10 +27,10 @@ HARKEN_DEVICE void load_query_tile(const Params& params, const typename Config::
     for (int index = lane_index(); index < kConsumerRows; index += 32) {
       const uint32_t token = params.group.quotient(first_row + index);
       const uint32_t head = first_head + params.group.remainder(first_row + index);
-      list[list_index(index)] =
-          token < static_cast<uint32_t>(sequence.q_len)
-              ? row_address(source.rows, sequence.q_page, sequence.q_begin + token, head, is_bytewise<Config>(source))
-              : 0;
+      const QueryRow query = item.query_row(token);
+      list[list_index(index)] = token < static_cast<uint32_t>(sequence.q_len)
+                                    ? row_address(source.rows, query.page, query.row, head, is_bytewise<Config>(source))
+                                    : 0;
     }
     gather_rows<Config, kConsumerRows, Config::kQuerySlabs>(source, list, to);
     full.arrive_after_copies();

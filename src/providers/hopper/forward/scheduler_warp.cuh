@@ -30,6 +30,11 @@ class SchedulerWarp {
     write_end();
   }
 
+  HARKEN_DEVICE void run(const JobQueue& jobs) {
+    for (int32_t tiles; shared_.item_ring.wait_empty(at_), (tiles = item().draw(params_, jobs)) > 0;) publish(tiles);
+    write_end();
+  }
+
  private:
   // Short items come too fast to wait for a draw between them, so the next is drawn first.
   static constexpr int kMostShortKeys = kLeadTiles * Config::kKeys;

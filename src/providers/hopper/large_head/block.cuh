@@ -23,7 +23,8 @@ struct Config : PolicyConfig<kPolicies>, WarpRoles<2, false, 32> {
   static constexpr LargeHeadShape kShape = kLargeHeadShapes[kShapeIndex];
   static constexpr bool kGathers = kPolicies.keys != KeySource::kTma;
   static constexpr bool kPaired = kVariant == Variant::kPairs;
-  static constexpr bool kOnlyLists = kVariant == Variant::kLists, kHasLists = kOnlyLists || kPolicies.is_general();
+  static constexpr bool kOnlyLists = kVariant == Variant::kLists,
+                        kHasLists = kOnlyLists || (kPolicies.is_general() && !Config::kRunsJobs);
   static constexpr int kBlocks = kPaired ? 2 : 1;  // That take an item together.
   static_assert(!kPaired || !kGathers, "Only TMA can load for two blocks.");
   static constexpr int kHeadDim = kShape.columns;
@@ -44,7 +45,8 @@ struct Config : PolicyConfig<kPolicies>, WarpRoles<2, false, 32> {
   static constexpr int kCombineBlocks = 2;  // On a multiprocessor.
   static constexpr int kSharedPartials = 0;
 
-  using Item = LargeHeadItem<kKeys, kBlocks * kRows>;
+  using Item =
+      ItemOrJob<LargeHeadItem<kKeys, kBlocks * kRows, (Config::kFp8 || kOnlyLists ? 1 : 2) * kRows>, Config::kRunsJobs>;
   using Worker = std::conditional_t<kPaired, Pair, LoneBlock>;
   using Summary = BatchSummary<kBlocks * kRows, kKeys, kWarpgroupThreads / 32, false>;
   using Scheduler = TileScheduler<kBlocks * kRows, kKeys, Limits<Element>::kMostChunkKeys, Summary, true, Worker>;

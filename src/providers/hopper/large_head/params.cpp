@@ -70,6 +70,10 @@ size_t workspace_bytes(const Problem& problem) {
   return large_head_workspace_bytes(problem, tiling_of(problem), list_decode_chunk_keys(problem) > 0);
 }
 
+Tiling job_tiling(const Problem& problem) {
+  return is_fp8(problem.fp8) || !modifies_scores(problem) ? tiling_of(problem) : Tiling{};
+}
+
 Params::Params(const Problem& given, const Dropout& dropout, const Resources& resources, bool in_pairs)
     : LargeHeadLaunch(given, dropout, tiling_of(given, in_pairs), resources, list_decode_chunk_keys(given) > 0),
       in_pairs(in_pairs),

@@ -30,6 +30,8 @@ struct Params : LargeHeadLaunch {
 };
 
 size_t workspace_bytes(const Problem& problem);
+Tiling job_tiling(const Problem& problem);
+void launch_jobs(const PrefixPlan& plan, const Resources& resources);
 void forward(const Problem& problem, const Dropout& dropout, const Resources& resources);
 void launch(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
 

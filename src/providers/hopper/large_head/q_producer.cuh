@@ -47,11 +47,12 @@ HARKEN_DEVICE void produce_queries(const Params& params, Shared<Config>& shared)
     const bool exists = uniform(!item.tiles.empty());
     if (exists) {
       load_queries(params, shared, item, at, is_first);
-      list_if_split<Config>(params, item);
+      if constexpr (!Config::kRunsJobs) list_if_split<Config>(params, item);
       shared.item_ring.release(item_at);
     }
-    if (is_first && params.problem.packed()) gpu::zero_padding<uint16_t>(params.problem, Warp{blockIdx.x, gridDim.x});
-    if (is_first && params.problem.ragged()) check_lengths(params, blockIdx.x * 32 + lane_index(), gridDim.x * 32);
+    const bool tidies = is_first && !Config::kRunsJobs;
+    if (tidies && params.problem.packed()) gpu::zero_padding<uint16_t>(params.problem, Warp{blockIdx.x, gridDim.x});
+    if (tidies && params.problem.ragged()) check_lengths(params, blockIdx.x * 32 + lane_index(), gridDim.x * 32);
     if (!exists) return wait_for_copies();
   }
 }
