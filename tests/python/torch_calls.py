@@ -122,6 +122,7 @@ class Calls:
             "seqused_k": self._integers([9, self._length]),
             "block_table": self._table(),
             "v_block_table": self._table().flip(0),
+            "share_prefixes": True,
             "causal": True,
         }
 
@@ -153,6 +154,7 @@ class Calls:
             "out": self._random(2, 1, HEADS, HEAD_SIZE),
             "cache_seqlens": self._integers([self._length, -1]),
             "block_table": self._table(),
+            "share_prefixes": True,
         }
 
     def scatter(self):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+import harken
 from vllm_backend.engines import assert_as_accurate, assert_follows, engine, generate, layers, logprobs, prompts
 from vllm_backend.models import ALTERNATING, GQA, SIZES, WINDOW, llama, save, save_tokenizer
 
@@ -67,6 +68,24 @@ def test_prefix_caching_in_each_layout(layout, tmp_path, monkeypatch):
         generate(llm, [prefix])
         results = generate(llm, [prefix + end for end in ends])
     assert [result.num_cached_tokens for result in results] == [64] * 3
+    assert_follows(model, results)
+
+
+def test_requests_that_share_a_long_prefix(tmp_path, monkeypatch):
+    hints = set()
+
+    def attend(*arguments, **options):
+        hints.add(options["share_prefixes"])
+        return harken.flash_attn_varlen_func(*arguments, **options)
+
+    monkeypatch.setattr("harken.integrations.vllm.layer.flash_attn_varlen_func", attend)
+    model = llama(tmp_path)
+    prefix, *ends = prompts(660, 9, 30, 1)
+    with engine(tmp_path, max_model_len=1024) as llm:
+        generate(llm, [prefix], new=1)
+        results = generate(llm, [prefix + end for end in ends])
+    assert hints == {True}
+    assert [result.num_cached_tokens for result in results] == [656] * 3
     assert_follows(model, results)
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
     MLACommonDecodeMetadata,
@@ -73,6 +73,7 @@ class HarkenMLAImpl(MLACommonImpl[MLACommonMetadata]):
         super().__init__(kv_cache_dtype=kv_cache_dtype, **arguments)
         self.supports_quant_query_input = False
         self._fp8 = CACHE_TYPES[kv_cache_dtype]
+        self._shares_prefixes = get_current_vllm_config().cache_config.enable_prefix_caching
         self._invariance: Invariance = "token" if envs.VLLM_BATCH_INVARIANT else "batch"
 
     def do_kv_cache_update(
@@ -108,6 +109,7 @@ class HarkenMLAImpl(MLACommonImpl[MLACommonMetadata]):
             softmax_scale=self.scale,
             block_table=step.block_table,
             seqused_k=step.seq_lens,
+            share_prefixes=self._shares_prefixes,
             qv=qv,
             k_descale=descale,
             v_descale=descale,
