@@ -121,12 +121,16 @@ HARKEN_HOST_DEVICE void cut_queries(const Problem& problem, Sequence& sequence) 
   }
 }
 
-HARKEN_HOST_DEVICE Sequence resolve_sequence(const Problem& problem, int32_t index) {
+// A kernel may have to `wait` for another that writes seqused_q.
+template <typename... Wait>
+HARKEN_HOST_DEVICE Sequence resolve_sequence(const Problem& problem, int32_t index, Wait... wait) {
   Sequence sequence = problem.packed()      ? packed_sequence(problem, index)
                       : problem.cache.given ? cached_sequence(problem, index)
                                             : padded_sequence(problem, index);
   // Read after the other lengths, as hopper's scheduler warp has no registers for one more at a time.
-  if (problem.seqused_q.given && sequence.fault != Fault::kCuSeqlensQ) cut_queries(problem, sequence);
+  if (!problem.seqused_q.given) return sequence;
+  (wait(), ...);
+  if (sequence.fault != Fault::kCuSeqlensQ) cut_queries(problem, sequence);
   return sequence;
 }
 

@@ -255,6 +255,12 @@ HARKEN_DEVICE void store_global_8_if(bool condition, void* to, uint2 value) {
 }
 
 // These leave `value` alone unless `condition` holds. The compiler would branch, and work out each address anew.
+HARKEN_DEVICE void load_if(bool condition, const uint32_t* from, uint32_t& value) {
+  asm volatile("{\n.reg .pred load;\nsetp.ne.b32 load, %1, 0;\n@load ld.global.u32 %0, [%2];\n}"
+               : "+r"(value)
+               : "r"(static_cast<int>(condition)), "l"(from));
+}
+
 HARKEN_DEVICE void load_past_l1_if(bool condition, const void* from, float2& value) {
   asm volatile("{\n.reg .pred load;\nsetp.ne.b32 load, %2, 0;\n@load ld.global.cg.v2.f32 {%0, %1}, [%3];\n}"
                : "+f"(value.x), "+f"(value.y)

@@ -67,6 +67,7 @@ struct Params : Launch {
   Masks masks;
   MaskSource mask;
   JobQueue jobs;
+  PageProbe probe{problem};
 };
 
 struct BackwardParams : Backward {

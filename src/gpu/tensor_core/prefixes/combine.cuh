@@ -8,7 +8,7 @@
 
 namespace harken::tensor_core {
 
-inline constexpr int kJobCombineThreads = 256;
+inline constexpr int kJobCombineThreads = 256, kJobCombineBlocks = 4;  // On a multiprocessor.
 
 struct JobCombine {
   Launch launch;
@@ -27,7 +27,7 @@ struct JobCombineConfig : PolicyConfig<for_fp8(kJobPolicies, kStorage)> {
 // `thread` counts through the request's queries, their heads, and each row's columns.
 template <typename Config>
 HARKEN_DEVICE void combine_partials(const JobCombine& params, const PlannedRequest& request, uint32_t thread) {
-  constexpr uint32_t kInFlight = 10;
+  constexpr uint32_t kInFlight = 6;
   const Launch& launch = params.launch;
   const uint32_t heads = launch.problem.q.heads, row_bytes = partial_row_bytes(params.columns);
   const uint32_t row = params.row_threads.quotient(thread), piece = params.row_threads.remainder(thread);
@@ -66,7 +66,8 @@ HARKEN_DEVICE void combine_partials(const JobCombine& params, const PlannedReque
 }
 
 template <typename Config, bool kOverlaps>
-__global__ void __launch_bounds__(kJobCombineThreads) combine_jobs(const __grid_constant__ JobCombine params) {
+__global__ void __launch_bounds__(kJobCombineThreads, kJobCombineBlocks)
+    combine_jobs(const __grid_constant__ JobCombine params) {
   const PlannedRequest request = params.planned[blockIdx.x];
   const bool is_first = blockIdx.x == 0 && blockIdx.y == 0;
   if (request.chunks == 0 && !is_first) return;
@@ -89,7 +90,7 @@ void launch_job_combine(const PrefixPlan& plan, const Resources& resources) {
                              static_cast<uint32_t>(plan.tiling.columns_v),
                              Divider(divide_up(problem.v.columns, 16) * 4)};
   // As many as the device holds at once: a call that shares nothing waits for them too.
-  const uint32_t resident = 3 * gpu::gpus()[problem.device.index].multiprocessors;
+  const uint32_t resident = kJobCombineBlocks * gpu::gpus()[problem.device.index].multiprocessors;
   const uint32_t useful =
       divide_up<uint32_t>(problem.q.heads * params.row_threads.divisor() * (plan.job_queries / 2), kJobCombineThreads);
   const dim3 blocks(plan.requests, clamped(resident / plan.requests, 1U, useful));

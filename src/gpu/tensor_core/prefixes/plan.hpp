@@ -11,6 +11,7 @@
 #pragma once
 
 #include "gpu/tensor_core/launch.hpp"
+#include "gpu/tensor_core/prefixes/page_probe.hpp"
 
 namespace harken::tensor_core {
 
@@ -76,6 +77,7 @@ struct PrefixPlan {
   }
 
   Problem problem;
+  PageProbe probe{problem};
   Tiling tiling;
   Divider group, page_size;
   uint32_t halves;

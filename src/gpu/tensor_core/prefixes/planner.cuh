@@ -36,7 +36,22 @@ class Planner {
       : plan_(plan), problem_(plan.problem), memory_(memory) {}
 
   HARKEN_DEVICE void run(Control& control) {
-    const bool has_fault = read_request();
+    uint32_t page = 0;
+    load_if(own_ < plan_.requests, plan_.probe.first + own_ * plan_.probe.stride, page);
+    const bool has_fault = read_sequences();
+    write_requests();
+    // The usual kernel is waiting, so a batch that shares nothing must end here. A window may have left that page
+    // behind.
+    const bool is_windowed = problem_.window.left != Window::kUnbounded;
+    const uint32_t probes_leader = find_leader(sequence_.k_len > PageProbe::kKey, page * kGoldenRatio);
+    if (__syncthreads_or(is_windowed || probes_leader != own_)) take_requests(control, has_fault);
+  }
+
+ private:
+  static constexpr uint32_t kFree = UINT32_MAX;
+
+  HARKEN_DEVICE void take_requests(Control& control, bool has_fault) {
+    cut_request();
     const int32_t first_whole = cut_.of_tile(larger(span_.unmasked.begin, 1) - 1) + (span_.unmasked.begin > 0);
     const int32_t chunk = chunks_.begin + (blockIdx.x + gridDim.x - chunks_.begin % gridDim.x) % gridDim.x;
     const uint32_t tags[] = {tag_of(first_whole), tag_of(chunk)};
@@ -44,32 +59,32 @@ class Planner {
     // The rows of a bad sequence may be another's too, and only the usual kernel sorts that out.
     const uint32_t first_leader = find_leader(is_seen_whole(first_whole), tags[0]);
     if (first_leader != own_) memory_.has_follower[first_leader] = true;
-    const bool any_follows = __syncthreads_or(first_leader != own_) && !__syncthreads_or(has_fault);
-    if (!any_follows || (first_leader == own_ && !memory_.has_follower[own_])) chunks_ = {};
-    if (any_follows) find_room();
-    if (blockIdx.x == 0) write_requests();
-    if (any_follows) write_jobs(control, chunk, group_by(chunk, tags[1]));
+    if (!__syncthreads_or(first_leader != own_) || __syncthreads_or(has_fault)) return;
+    if (first_leader == own_ && !memory_.has_follower[own_]) chunks_ = {};
+    find_room();
+    write_requests();
+    write_jobs(control, chunk, group_by(chunk, tags[1]));
   }
 
- private:
-  static constexpr uint32_t kFree = UINT32_MAX;
-
   // Says whether any of this thread's sequences is bad.
-  HARKEN_DEVICE bool read_request() {
-    if (own_ < plan_.requests) sequence_ = resolve_sequence(problem_, own_);
-    bool has_fault = sequence_.fault != Fault::kNone;
+  HARKEN_DEVICE bool read_sequences() {
+    bool has_fault = false;
 #pragma unroll 1
-    for (int64_t index = own_ + kThreads; index < problem_.sequences; index += kThreads) {
-      const Sequence later = resolve_sequence(problem_, static_cast<int32_t>(index));
-      has_fault |= later.fault != Fault::kNone;
-      if (blockIdx.x == 0) leave(later);
+    for (int64_t index = own_; index < problem_.sequences; index += kThreads) {
+      const Sequence sequence = resolve_sequence(problem_, static_cast<int32_t>(index));
+      has_fault |= sequence.fault != Fault::kNone;
+      if (index < kThreads) sequence_ = sequence;
+      if (index >= kThreads && blockIdx.x == 0) leave(sequence);
     }
-    if (sequence_.q_len == 0 || static_cast<uint32_t>(sequence_.q_len) > plan_.job_queries / 2) return has_fault;
+    return has_fault;
+  }
+
+  HARKEN_DEVICE void cut_request() {
+    if (sequence_.q_len == 0 || static_cast<uint32_t>(sequence_.q_len) > plan_.job_queries / 2) return;
     cut_ = chunks_of(problem_, sequence_, plan_.group.divisor(), plan_.tiling.keys, plan_.most_chunk_keys);
     span_ = span_of_rows(sequence_, problem_.window, plan_.group, 0, kSubtileRows, plan_.tiling.keys);
     const Range chunks = cut_.covering(span_.tiles);
     if (chunks.size() > 1 && chunks.size() <= static_cast<int32_t>(gridDim.x)) chunks_ = chunks;
-    return has_fault;
   }
 
   // Whether every query of the request sees every key of the chunk.
@@ -125,7 +140,7 @@ class Planner {
   }
 
   HARKEN_DEVICE void write_requests() const {
-    if (own_ >= plan_.requests) return;
+    if (blockIdx.x > 0 || own_ >= plan_.requests) return;
     leave(chunks_.empty() ? sequence_ : Sequence{.index = sequence_.index});
     plan_.planned[own_] = {sequence_, first_partial_, static_cast<uint32_t>(chunks_.size())};
   }
@@ -137,9 +152,10 @@ class Planner {
     memory_.differs[own_] = memory_.has_bad_page[own_] = false;
     const uint32_t leader = memory_.leaders[own_] = find_leader(is_seen_whole(chunk), tag);
     __syncthreads();
-    compare_tables(problem_.k_table, problem_.k);
-    if (problem_.features.has(Feature::kValueTable) || problem_.v.pages != problem_.k.pages)
-      compare_tables(problem_.v_table, problem_.v);
+    const bool v_differs = problem_.features.has(Feature::kValueTable) || problem_.v.pages != problem_.k.pages;
+#pragma unroll 1
+    for (int is_v = 0; is_v <= v_differs; ++is_v)
+      compare_tables(is_v ? problem_.v_table : problem_.k_table, is_v ? problem_.v : problem_.k);
     const bool agrees =
         keys.begin == memory_.keys[leader].begin && keys.end == memory_.keys[leader].end && has_descale_of(leader);
     __syncthreads();
@@ -159,17 +175,17 @@ class Planner {
     // An int64 table is read a word at a time, so that more reads are under way for the same registers.
 #pragma unroll 1
     for (uint32_t word = 0; word <= table.wide; ++word) {
-      const auto read = [&](uint32_t row, uint32_t column) {
-        const int64_t entry = row * table.sequence_stride + smaller(column, last) * table.column_stride;
-        return static_cast<const uint32_t*>(table.data)[(entry << table.wide) + word];
-      };
+      const uint32_t* words = static_cast<const uint32_t*>(table.data) + word;
+      const int64_t row_words = table.sequence_stride * (1 + table.wide),
+                    column_words = table.column_stride * (1 + table.wide);
+      const uint32_t *own = words + request * row_words, *leaders = words + leader * row_words;
 #pragma unroll 1
       for (uint32_t first = begin; first <= last; first += kInFlight * step) {
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          const uint32_t own = read(request, first + i * step);
-          differs |= own != read(leader, first + i * step);
-          is_bad |= own >= (word == 0 ? static_cast<uint32_t>(pool.pages) : 1);
+          const int64_t offset = smaller(first + i * step, last) * column_words;
+          differs |= own[offset] != leaders[offset];
+          is_bad |= own[offset] >= (word == 0 ? static_cast<uint32_t>(pool.pages) : 1);
         }
       }
     }

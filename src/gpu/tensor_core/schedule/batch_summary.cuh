@@ -2,7 +2,7 @@
 // lengths, with all its threads, and so every block knows the same. A __syncthreads guards the result.
 #pragma once
 
-#include "gpu/tensor_core/ptx.cuh"
+#include "gpu/tensor_core/prefixes/follow.cuh"
 #include "gpu/tensor_core/split_kv/chunks.hpp"
 
 namespace harken::tensor_core {
@@ -20,7 +20,7 @@ class BatchSummary {
     Totals totals{};
 #pragma unroll 1
     for (uint32_t index = threadIdx.x; index < static_cast<uint32_t>(problem.sequences); index += kWarps * 32) {
-      const Sequence sequence = share.of(resolve_sequence(problem, static_cast<int32_t>(index)), group.divisor());
+      const Sequence sequence = share.of(resolve_after_plan(problem, static_cast<int32_t>(index)), group.divisor());
       if (index < kKept) sequences_[index] = sequence;
       const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
 #pragma unroll

@@ -3,7 +3,8 @@
 // caller's __syncthreads `sequences_`.
 #pragma once
 
-#include "gpu/tensor_core/ptx.cuh"
+#include "gpu/tensor_core/prefixes/follow.cuh"
+#include "gpu/tensor_core/prefixes/page_probe.hpp"
 #include "gpu/tensor_core/split_kv/chunks.hpp"
 
 namespace harken::tensor_core {
@@ -16,7 +17,7 @@ class SortedBatchSummary {
   static_assert(kKeptSequences % 32 == 0, "Named barriers count whole warps.");
 
   // By every thread of the block, before a barrier. The other functions are for whole warps, after it.
-  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group, const Divider& page_size,
+  HARKEN_DEVICE void read_lengths(const Problem& problem, const Divider& group, const PageProbe& probe,
                                   LaunchShare share) {
     // A warp without sequences holds nobody up, and is free for other work.
     if (uniform(threadIdx.x) >= static_cast<uint32_t>(problem.sequences)) {
@@ -26,20 +27,18 @@ class SortedBatchSummary {
       return;
     }
     const bool exists = threadIdx.x < static_cast<uint32_t>(problem.sequences);
-    const uint32_t column = page_size.quotient(kProbedKey);
-    const bool probes = exists && column < static_cast<uint32_t>(problem.table_width);
-    const uint32_t page = probes ? problem.k_table.read(threadIdx.x, column).low : 0;
+    uint32_t page = threadIdx.x;
+    load_if(exists && probe.first != nullptr, probe.first + threadIdx.x * probe.stride, page);
     const Sequence sequence =
-        exists ? share.of(resolve_sequence(problem, static_cast<int32_t>(threadIdx.x)), group.divisor()) : Sequence{};
+        exists ? share.of(resolve_after_plan(problem, static_cast<int32_t>(threadIdx.x)), group.divisor()) : Sequence{};
     const Load load = load_of(problem, sequence, group.divisor(), kTileRows, kTileKeys);
     const uint32_t chunk_cost = chunks_of(problem, sequence, group.divisor(), kTileKeys, kMostChunkKeys).first_tile(1);
     const uint32_t warps_cost = __reduce_add_sync(kAllLanes, load.units * load.cost);
     const bool is_prefill = sequence.q_len * group.divisor() > kTileRows;
-    const bool has_page = probes && sequence.q_len > 0 && sequence.k_len > kProbedKey;
-    const bool shares = __popc(__match_any_sync(kAllLanes, has_page ? page : ~threadIdx.x)) > 1;
+    const bool shares = page == __shfl_xor_sync(kAllLanes, page, 1) && sequence.k_len > PageProbe::kKey;
     const uint32_t warps_signs =
         __reduce_or_sync(kAllLanes, (sequence.fault != Fault::kNone ? kBadLength : 0) | (is_prefill ? kPrefill : 0) |
-                                        (shares ? kSharedPage : 0));
+                                        (shares ? kSharedPage : 0) | (sequence.q_len > 0 ? kQueries : 0));
     if (lane_index() == 0) totals_[threadIdx.x / 32] = {warps_cost, warps_signs};
     named_barrier_wait(kTotalsBarrier, kKeptSequences);
 
@@ -53,7 +52,9 @@ class SortedBatchSummary {
     if (exists) sequences_[count_larger(key, problem.sequences)] = sequence;
   }
 
-  HARKEN_DEVICE uint32_t classes(int /*queue*/) const { return 1; }
+  HARKEN_DEVICE uint32_t classes(int /*queue*/) const {
+    return __any_sync(kAllLanes, lanes_totals().signs & kQueries) ? 1 : 0;
+  }
   HARKEN_DEVICE uint32_t cost(int /*queue*/) const { return __reduce_add_sync(kAllLanes, lanes_totals().cost); }
   HARKEN_DEVICE bool saw_bad_length() const { return __any_sync(kAllLanes, lanes_totals().signs & kBadLength); }
   HARKEN_DEVICE bool saw_only_sound_decodes() const {
@@ -64,9 +65,7 @@ class SortedBatchSummary {
 
  private:
   static constexpr int kTotalsBarrier = 14, kKeysBarrier = 15;  // The last two names, clear of a kernel's own.
-  static constexpr uint32_t kBadLength = 1, kPrefill = 2, kSharedPage = 4;
-  // Sequences that have the same page here share enough for it to matter.
-  static constexpr int32_t kProbedKey = 1023;
+  static constexpr uint32_t kBadLength = 1, kPrefill = 2, kSharedPage = 4, kQueries = 8;
 
   struct alignas(8) Totals {
     uint32_t cost;

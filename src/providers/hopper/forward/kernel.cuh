@@ -45,21 +45,15 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   const Problem& problem = params.problem;
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
 
+  if (Config::kRunsJobs && !begin_jobs(*params.control)) return;
   if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
   if (warp == 1 && params.q.box_rows > 0) prefetch_map(params.q.map);
   if ((warp == 2 || warp == 3) && params.kv[warp - 2].box_rows > 0) prefetch_map(params.kv[warp - 2].map);
   const bool helps = Config::kHasHelpers && warp >= 4 + Config::kConsumerWarps;
-  // Threads that read no length need not wait for a plan of shared prefixes, and may read ahead meanwhile.
-  if (!Config::kRunsJobs && problem.share_prefixes && 32 * warp < problem.sequences) {
-    wait_for_earlier_kernel();
-    allow_next_kernel();
-  }
   const LaunchShare share = Config::kHasHelpers ? params.share : LaunchShare{};
-  if constexpr (Config::kRunsJobs) {
-    allow_next_kernel();
-  } else if constexpr (Config::kDecodes) {
-    if (!helps) shared.scheduler.summary.read_lengths(problem, params.group, params.page_size, share);
-  } else if (!Config::kAnyBatch || params.even_batch.items == 0) {
+  if constexpr (Config::kDecodes) {
+    if (!helps) shared.scheduler.summary.read_lengths(problem, params.group, params.probe, share);
+  } else if (!Config::kRunsJobs && (!Config::kAnyBatch || params.even_batch.items == 0)) {
     shared.scheduler.summary.read_lengths(problem, params.group, share);
   }
   constexpr int kReaders = Config::kIsNarrow ? 2 : Config::kDecodes ? 1 : 0;
@@ -89,8 +83,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
       } else if constexpr (Config::kRunsJobs) {
         run_scheduler<Config>(
             params, shared, LoneBlock{}, is_item, [](const auto& /*item*/) {}, params.jobs);
-        // The combine waits only for this kernel, which must therefore outlast the one before it.
-        if (blockIdx.x == 0) wait_for_earlier_kernel();
+        end_jobs();
       } else {
         run_scheduler<Config>(params, shared, LoneBlock{}, is_item, [](const auto& /*item*/) {});
       }

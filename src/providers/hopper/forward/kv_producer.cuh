@@ -76,12 +76,13 @@ class KvProducer {
   HARKEN_DEVICE void use_keys(Range keys) { in_use_ = {uniform(keys.begin), uniform(keys.end)}; }
   HARKEN_DEVICE void transpose() { transposer_.transpose_next(2 + operand_, 1); }
 
-  // Keys that no other item reads should be the first to leave L2.
+  // Keys that no other item reads should be the first to leave L2. So should those of jobs, whose other readers run
+  // at the same time, or they would push out the partials.
   HARKEN_DEVICE bool is_read_once() const {
     if constexpr (Config::kDecodes) {
       return !shared_.scheduler.summary.saw_shared_page();
     } else {
-      return uniform(item().sequence.q_len) * params_.group.divisor() <= kMostDecodeRows;
+      return Config::kRunsJobs || uniform(item().sequence.q_len) * params_.group.divisor() <= kMostDecodeRows;
     }
   }
 

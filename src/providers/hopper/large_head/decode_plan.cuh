@@ -66,7 +66,7 @@ class DecodePlan {
   HARKEN_DEVICE void add_sequence(const Launch& launch, Scratch& scratch, uint32_t index) {
     const Problem& problem = launch.problem;
     const uint32_t count = problem.sequences, workers = Config::Worker::count();
-    const SequencePlan plan = plan_of(launch, index < count ? resolve_sequence(problem, index) : Sequence{});
+    const SequencePlan plan = plan_of(launch, index < count ? resolve_after_plan(problem, index) : Sequence{});
     const Load load = load_of(problem, plan.sequence, launch.group.divisor(), kTileRows, kTileKeys);
     const uint32_t key = key_of(load.cost, 2 * index);
     sequences_[index] = plan.sequence;

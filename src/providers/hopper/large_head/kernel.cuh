@@ -45,6 +45,7 @@ HARKEN_DEVICE void schedule(const Params& params, Shared<Config>& shared) {
   if constexpr (Config::kRunsJobs) {
     write_items(
         params, shared, [&](auto& item) { return complete_without_list<Config>(params, item), true; }, params.jobs);
+    end_jobs();
   } else if (PlannedScheduler<Config>::serves(params)) {
     PlannedScheduler<Config> scheduler(params, shared.planned, shared.worker());
     write_items(
@@ -98,10 +99,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1) __cluster_dims__(Config::
   auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
 
+  if (Config::kRunsJobs && !begin_jobs(*params.halves[0].control)) return;
   if (PlannedScheduler<Config>::has_lists(params)) prefetch_lengths(params.problem);
   if (warp == Config::kThreads / 32 - 1 && is_elected()) shared.init_barriers();
-  // A plan of shared prefixes may still be writing the lengths. Jobs need only end after the kernel before them.
-  if (Config::kRunsJobs ? blockIdx.x == 0 : params.problem.share_prefixes) wait_for_earlier_kernel();
   allow_next_kernel();
   if (!Config::kGathers && warp == 2) prefetch_map(params.keys_map);
   if (!Config::kGathers && warp == 3 && (!params.values_are_keys || params.tail.slabs > 0))
