@@ -79,12 +79,13 @@ def test_requests_that_share_a_long_prefix(tmp_path, monkeypatch):
         return harken.flash_attn_varlen_func(*arguments, **options)
 
     monkeypatch.setattr("harken.integrations.vllm.layer.flash_attn_varlen_func", attend)
+    monkeypatch.setattr("harken.integrations.vllm.layer.LEAST_SHARING_REQUESTS", 3)
     model = llama(tmp_path)
     prefix, *ends = prompts(660, 9, 30, 1)
     with engine(tmp_path, max_model_len=1024) as llm:
         generate(llm, [prefix], new=1)
         results = generate(llm, [prefix + end for end in ends])
-    assert hints == {True}
+    assert hints == {False, True}
     assert [result.num_cached_tokens for result in results] == [656] * 3
     assert_follows(model, results)
 

@@ -24,6 +24,8 @@ CACHE_TYPES = {
     **dict.fromkeys(["fp8", "fp8_e4m3"], torch.float8_e4m3fn),
     "fp8_e5m2": torch.float8_e5m2,
 }
+# Fewer requests seldom share enough to pay for the search, and a graph cannot decide step by step.
+LEAST_SHARING_REQUESTS = 16
 
 
 class HarkenImpl(AttentionImpl[HarkenMetadata]):
@@ -65,7 +67,7 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._fp8 = CACHE_TYPES[kv_cache_dtype]
         self._invariance: Literal["batch", "token"] = "token" if envs.VLLM_BATCH_INVARIANT else "batch"
-        self._shares_prefixes = config.cache_config.enable_prefix_caching
+        self._caches_prefixes = config.cache_config.enable_prefix_caching
         all_to_all = config.parallel_config.dcp_comm_backend == "a2a"
         self._combine_ranks = dcp_a2a_lse_reduce if all_to_all else cp_lse_ag_out_rs
         self._slopes: Tensor | None = None
@@ -168,7 +170,7 @@ class HarkenImpl(AttentionImpl[HarkenMetadata]):
             alibi_slopes=self._slopes,
             block_table=None if packed else batch.block_table,
             seqused_k=cached,
-            share_prefixes=self._shares_prefixes,
+            share_prefixes=self._caches_prefixes and len(starts) > LEAST_SHARING_REQUESTS,
             invariance=self._invariance,
             **{"window_size": self.sliding_window, **options},
         )

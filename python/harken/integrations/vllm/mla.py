@@ -22,7 +22,7 @@ from _harken_vllm import NAME
 from harken import Unsupported, flash_attn_varlen_func, reshape_and_cache_flash
 from harken._attention import Invariance
 from harken.integrations.vllm.backend import PAGE_MULTIPLE, HarkenBackend
-from harken.integrations.vllm.layer import CACHE_TYPES
+from harken.integrations.vllm.layer import CACHE_TYPES, LEAST_SHARING_REQUESTS
 
 Tensor = torch.Tensor
 
@@ -73,7 +73,7 @@ class HarkenMLAImpl(MLACommonImpl[MLACommonMetadata]):
         super().__init__(kv_cache_dtype=kv_cache_dtype, **arguments)
         self.supports_quant_query_input = False
         self._fp8 = CACHE_TYPES[kv_cache_dtype]
-        self._shares_prefixes = get_current_vllm_config().cache_config.enable_prefix_caching
+        self._caches_prefixes = get_current_vllm_config().cache_config.enable_prefix_caching
         self._invariance: Invariance = "token" if envs.VLLM_BATCH_INVARIANT else "batch"
 
     def do_kv_cache_update(
@@ -109,7 +109,7 @@ class HarkenMLAImpl(MLACommonImpl[MLACommonMetadata]):
             softmax_scale=self.scale,
             block_table=step.block_table,
             seqused_k=step.seq_lens,
-            share_prefixes=self._shares_prefixes,
+            share_prefixes=self._caches_prefixes and len(step.seq_lens) >= LEAST_SHARING_REQUESTS,
             qv=qv,
             k_descale=descale,
             v_descale=descale,

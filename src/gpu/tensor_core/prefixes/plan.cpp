@@ -43,7 +43,8 @@ PrefixPlan::PrefixPlan(const Problem& problem, const Tiling& tiling, void* works
       most_chunk_keys(tensor_core::most_chunk_keys(problem)),
       requests(smaller<uint32_t>(problem.sequences, kMostPlannedRequests)),
       job_queries(queries_of_a_job(problem, tiling)),
-      most_chunks(count_chunks(problem, tiling)) {
+      most_chunks(count_chunks(problem, tiling)),
+      quarters_to_share(is_fp8(problem.fp8) || halves > 1 ? 3 : 1) {
   const size_t queries = smaller(size_t{requests} * (job_queries / 2), size_t{1} * problem.q.pages * problem.q.rows);
   const size_t query_bytes = size_t{halves} * problem.q.heads * partial_row_bytes(tiling.columns_v);
   partial_capacity = smaller(queries * most_chunks, kMostPartialBytes / query_bytes);

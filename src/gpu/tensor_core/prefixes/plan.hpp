@@ -85,6 +85,9 @@ struct PrefixPlan {
   uint32_t requests;
   uint32_t job_queries;  // That fill a tile.
   uint32_t most_chunks;  // Of a request that can be taken. The planner has a block for each.
+  // A request's own keys cost more as jobs, most of all with FP8 or large heads. So it is taken only if it shares about
+  // this many quarters of its chunks.
+  uint32_t quarters_to_share;
   uint32_t partial_capacity;
 
   int32_t* other_queries;  // For each sequence, those left to the usual kernel.

@@ -1,9 +1,10 @@
 // The first launch of a call with share_prefixes. A block has a thread for each request, and writes the jobs of one
 // chunk of each: block b those whose number is b modulo the blocks.
 //
-// Every block first works out, alike, which requests are taken: those whose first whole chunk ends in the same page as
-// another's. It then groups them by the last page of its own chunk, which in an engine's cache stands for all before
-// it, and compares each member's table with its leader's over the whole chunk. Only __syncthreads guards shared memory.
+// Every block first works out, alike, which requests are taken: those in which a chunk some way in ends in the same
+// page as in another. It then groups them by the last page of its own chunk, which in an engine's cache stands for all
+// before it, and compares each member's table with its leader's over the whole chunk. Only __syncthreads guards shared
+// memory.
 #pragma once
 
 #include "gpu/runtime/platform.hpp"
@@ -53,11 +54,13 @@ class Planner {
   HARKEN_DEVICE void take_requests(Control& control, bool has_fault) {
     cut_request();
     const int32_t first_whole = cut_.of_tile(larger(span_.unmasked.begin, 1) - 1) + (span_.unmasked.begin > 0);
+    // A power of two, so that requests of about the same length ask about the same chunk.
+    const int32_t telling = first_whole + (1 << floor_log2(chunks_.size() * plan_.quarters_to_share / 4 | 1)) - 1;
     const int32_t chunk = chunks_.begin + (blockIdx.x + gridDim.x - chunks_.begin % gridDim.x) % gridDim.x;
-    const uint32_t tags[] = {tag_of(first_whole), tag_of(chunk)};
+    const uint32_t tags[] = {tag_of(telling), tag_of(chunk)};
 
     // The rows of a bad sequence may be another's too, and only the usual kernel sorts that out.
-    const uint32_t first_leader = find_leader(is_seen_whole(first_whole), tags[0]);
+    const uint32_t first_leader = find_leader(is_seen_whole(telling), tags[0]);
     if (first_leader != own_) memory_.has_follower[first_leader] = true;
     if (!__syncthreads_or(first_leader != own_) || __syncthreads_or(has_fault)) return;
     if (first_leader == own_ && !memory_.has_follower[own_]) chunks_ = {};
