@@ -237,9 +237,20 @@ def test_a_graph_holds_each_call_s_kernels_and_nothing_else(gpu, layout, kernels
     assert count_nodes(capture(call, times=3, keep_graph=True)) == 3 * (kernels + planning_and_combining)
 
 
-@pytest.mark.parametrize(("keys", "dim", "is_short"), [(700, 64, True), (300, 128, True), (1500, 64, False)])
-def test_dense_calls_with_few_keys_get_hopper_s_short_kernel(gpu, keys, dim, is_short):
-    call = to_device(gpu, dense(random_batch(gpu, [(130, keys)] * 2, dims=(dim, dim))))
+@pytest.mark.parametrize(
+    ("keys", "heads", "dim", "has_ranges", "is_short"),
+    [
+        (700, (4, 2), 64, False, True),
+        (300, (4, 2), 128, False, True),
+        (1500, (4, 2), 64, False, False),
+        (700, (4, 2), 64, True, True),
+        (700, (6, 2), 64, False, True),
+        (700, (64, 64), 40, False, False),
+    ],
+)
+def test_dense_calls_with_few_keys_get_hopper_s_short_kernel(gpu, keys, heads, dim, has_ranges, is_short):
+    call = dense(random_batch(gpu, [(190, keys)] * 2, heads, (dim, dim)))
+    call = to_device(gpu, call | ({"key_ranges": torch.tensor([5, 600]).repeat(2, 190, 1)} if has_ranges else {}))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         launch(call)
         torch.cuda.synchronize()

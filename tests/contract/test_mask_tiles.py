@@ -48,6 +48,29 @@ def test_masks_that_spell_out_a_causal_one_give_its_bits(gpu, dims):
     assert run(gpu, call | {"attn_mask": tokens <= tokens[:, None]}).same_bits(want)
 
 
+@pytest.mark.parametrize(("heads", "dim"), [((2, 2), 64), ((6, 2), 64), ((8, 2), 128), ((40, 40), 128), ((2, 1), 256)])
+def test_dense_ranges_with_holes_and_rows_that_see_nothing(gpu, heads, dim):
+    """Each 64 queries have a pattern of their own. Keys before and after all ranges are NaN."""
+    query = torch.arange(448)
+    part, far = query // 64, query % 2 * 600
+    start = torch.stack([70 + 0 * query, 70 + far, 300 + 0 * query, 128 + 0 * query, query, 500 + 0 * query, query])
+    end = torch.stack([71 + query, 120 + far, 300 + 0 * query, 640 + 0 * query, query + 200, 900 - far, 2 * query])
+    ranges = torch.stack([start[part, query], end[part, query]], 1)
+    batch = random_batch(gpu, [(448, 1000)] * 2, heads, (dim, dim))
+    batch = with_rows(batch, key_ranges=torch.cat([ranges, ranges * (query >= 256)[:, None]]))
+    call = dense(batch)
+    result = check(gpu, batch, call)
+    assert run(gpu, call | {"key_ranges": call["key_ranges"].int()}).same_bits(result)
+    assert run(gpu, packed(batch)).same_bits(result)
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (150, 20)], ids=str)
+@pytest.mark.parametrize(("heads", "dim"), [((11, 1), 64), ((12, 2), 128), ((4, 4), 48)])
+def test_few_keys_with_any_group_and_window_give_a_packed_call_s_bits(gpu, heads, dim, window):
+    batch = random_batch(gpu, [(250, 530)] * 2, heads, (dim, dim), window_size=window)
+    assert run(gpu, packed(batch)).same_bits(check(gpu, batch, dense(batch)))
+
+
 def test_ranges_far_apart_in_one_tile_of_rows(gpu):
     batch = random_batch(gpu, [(70, 40_000), (2, 9000)], (2, 1))
     starts = torch.cat([torch.arange(70) % 3 * 19_000, torch.tensor([8000, 100])])

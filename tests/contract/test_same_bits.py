@@ -66,11 +66,13 @@ def test_in_any_storage(target, batch):
     ]
 
 
-@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256), (576, 512)], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "dims"), [(1, (64, 64)), (3, (64, 64)), (1, (128, 128)), (1, (256, 256)), (1, (576, 512))], ids=str
+)
 @pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (70, 0)}], ids=str)
-def test_a_value_that_is_not_finite_spoils_the_same_rows_everywhere(target, dims, options):
+def test_a_value_that_is_not_finite_spoils_the_same_rows_everywhere(target, heads, dims, options):
     """A row that does not see it is spoilt if it gives it a weight of zero, so all must walk the same keys."""
-    batch = random_batch(target, [(1, 5), (280, 280)], (1, 1), dims, **options)
+    batch = random_batch(target, [(1, 5), (280, 280)], (heads, 1), dims, **options)
     for column, key in enumerate(range(20, 280, 25)):
         batch.v[5 + key, 0, column] = (NAN, INF)[column % 2]
     alone, crowd = batch.select([1]), batch.select([0] * 300 + [1])
@@ -86,6 +88,7 @@ def test_a_value_that_is_not_finite_spoils_the_same_rows_everywhere(target, dims
     assert not [name for name, call in calls.items() if not run(target, call).rows(slice(-280, None)).same_bits(first)]
     few, many = (run(target, dense(batch.select([1] * count))) for count in (1, 100 if target.on_gpu else 2))
     assert many.rows(slice(280)).same_bits(few)
+    assert run(target, restrided(dense(alone), unaligned)).same_bits(few)
 
 
 @pytest.mark.parametrize(

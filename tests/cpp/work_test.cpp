@@ -81,6 +81,15 @@ TEST(Span, IsEmptyPastTheLastRow) {
   EXPECT_TRUE(span_of_rows({.q_len = 16, .k_len = 99}, {}, Divider(4), 64, 64, 128).tiles.empty());
 }
 
+TEST(FitTailInCache, ShortensOnlyATailOfManyBytesAndLeavesEachBlockAnItem) {
+  constexpr uint32_t kBlocks = 132, kRowTiles = 8, kUnits = 50;
+  EXPECT_EQ(fit_tail_in_cache(kUnits, 0, kRowTiles, kBlocks), kUnits);
+  EXPECT_EQ(fit_tail_in_cache(kUnits, 1 << 16, kRowTiles, kBlocks), kUnits);
+  EXPECT_LT(fit_tail_in_cache(kUnits, 1 << 20, kRowTiles, kBlocks), kUnits / 2);
+  EXPECT_GT(fit_tail_in_cache(kUnits, uint64_t{1} << 40, kRowTiles, kBlocks) * kRowTiles, kBlocks);
+  EXPECT_EQ(fit_tail_in_cache(1, uint64_t{1} << 40, kRowTiles, kBlocks), 1U);
+}
+
 TEST(PlaceItem, VisitsEachItemOnceAndEndsOnTheShortest) {
   constexpr uint32_t kUnits = 7;
   constexpr uint32_t kRowTiles = 5;

@@ -10,15 +10,19 @@ EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
   const Sequence sequence = dense_sequence(problem, 0);
   const Chunks chunks = chunks_of(problem, sequence, problem.group_size(), tiling.keys, most_chunk_keys(problem));
   if (chunks.covering(tiles_in_use(sequence, problem.window, tiling.keys)).size() > 1) return {};
-  const uint32_t units = static_cast<uint32_t>(problem.sequences) * problem.k.heads;
-  const uint32_t row_tiles = count_row_tiles(sequence.q_len, problem.group_size(), tiling.rows);
+  const uint32_t heads = problem.k.heads * tiling.units_of_a_group;
+  const uint32_t units = static_cast<uint32_t>(problem.sequences) * heads;
+  const uint32_t row_tiles = count_row_tiles(sequence.q_len, problem.q.heads / heads, tiling.rows);
   // Most masks are about causal, and an order that suits those does others no harm.
   const Window window = mask_needed(problem) >= Mask::kRanges ? Window{.right = 0} : problem.window;
+  const uint32_t tail_units = count_tail_units(sequence, window, units, row_tiles, tiling.blocks);
+  const uint64_t key_bytes = (problem.k.columns + problem.v.columns) * (is_fp8(problem.fp8) ? 1 : 2);
+  const uint64_t unit_bytes = key_bytes * sequence.k_len / tiling.units_of_a_group;
   return {.items = units * row_tiles,
           .units = units,
-          .heads = Divider(problem.k.heads),
+          .heads = Divider(heads),
           .row_tiles = Divider(row_tiles),
-          .tail_units = Divider(count_tail_units(sequence, window, units, row_tiles, tiling.blocks))};
+          .tail_units = Divider(fit_tail_in_cache(tail_units, unit_bytes, row_tiles, tiling.blocks))};
 }
 
 // Zero for lists of single keys, whose padding the kernel would count.
@@ -39,7 +43,7 @@ bool pair_up(Rows& bytes) {
 Launch::Launch(const Problem& problem, const Dropout& dropout, const Tiling& tiling, const Resources& resources)
     : problem(problem),
       scoring(make_scoring(problem)),
-      group(problem.group_size() / units_of_a_kv_head(problem)),
+      group(problem.group_size() / units_of_a_kv_head(problem) / tiling.units_of_a_group),
       page_size(larger(problem.k.rows, 1)),
       control(static_cast<Control*>(resources.control)),
       workspace(static_cast<char*>(resources.workspace)),
@@ -51,7 +55,7 @@ Launch::Launch(const Problem& problem, const Dropout& dropout, const Tiling& til
   auto &q = this->problem.q, &k = this->problem.k, &v = this->problem.v;
   if (is_fp8(problem.fp8)) bytewise = {problem.q_is_fp8 && !pair_up(q), !pair_up(k), !pair_up(v)};
   if (k.heads == 1) k.head_stride = 0;  // It may be anything, and must not count as unaligned.
-  k.heads *= units_of_a_kv_head(problem);
+  k.heads *= units_of_a_kv_head(problem) * tiling.units_of_a_group;
 }
 
 size_t workspace_bytes(const Problem& problem, const Tiling& tiling) {

@@ -36,7 +36,8 @@ struct Tiling {
   int rows;
   int keys;
   int columns_v;
-  int blocks;  // That the device runs at once.
+  int blocks;                // That the device runs at once.
+  int units_of_a_group = 1;  // More for an even batch whose GQA groups the kernel cannot pack whole.
 };
 
 struct Launch {

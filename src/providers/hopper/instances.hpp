@@ -145,8 +145,11 @@ struct ShortShape {
 };
 
 // It loads by TMA alone, so it also leaves out the aligned calls that have no map.
-inline constexpr Policies kShortPolicies = {Schedule::kEvenBatch, KeySource::kAlignedRows, Mask::kCausal,
+inline constexpr Policies kShortPolicies = {Schedule::kEvenBatch, KeySource::kAlignedRows, Mask::kRanges,
                                             ScoreOps::kScale};
+
+// It is compiled with and without ranges. With them, an item has a bit for each tile of its sequence.
+inline constexpr int32_t kMostShortRangeTiles = 32;
 
 inline constexpr int kShortTileKeys = 128;  // As in kShapes, for the same bits.
 inline constexpr std::array kShortShapes = {
@@ -159,6 +162,9 @@ inline constexpr std::array kShortShapes = {
 // An item's tiles, on average. Each block loads its own K and V, and past this the traffic from L2 costs more than the
 // quick start saves.
 inline constexpr uint32_t kMostShortItemTiles = 9;
+
+// For each multiprocessor, where a row is no multiple of 32 bytes. TMA loads such tiles at under half its speed.
+inline constexpr int kMostSlowShortTiles = 5;
 
 // The kernel for heads over 256, qv and key_indices.
 struct LargeHeadShape {

@@ -118,7 +118,7 @@ Params::Params(const Problem& given, const Dropout& dropout, const MaskCells& ce
       may_gather(problem.window.left != Window::kUnbounded || problem.key_ranges.given || kv[0].box_rows == 0 ||
                  kv[1].box_rows == 0),
       read_ahead(seems_to_decode(problem) ? plan_read_ahead(problem) : ReadAhead{}),
-      masks(given, cells, tiling.keys),
+      masks(given, cells, tiling.keys, tiling.units_of_a_group),
       mask(make_mask_source(given)) {}
 
 Params::Params(const PrefixPlan& plan, const Resources& resources)

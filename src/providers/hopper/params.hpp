@@ -84,7 +84,7 @@ void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStr
 void launch_prefix_planner(const PrefixPlan& plan, const Resources& resources);
 void launch_prefix_combine(const PrefixPlan& plan, const Resources& resources);
 template <harken_dtype kType>
-void launch_short(size_t shape, const Params& params, cudaStream_t stream);
+void launch_short(size_t shape, Mask mask, const Params& params, cudaStream_t stream);
 template <harken_dtype kType, bool kIsGeneral>
 void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 

@@ -2,6 +2,7 @@
 #include "gpu/tensor_core/provider.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "providers/hopper/large_head/params.hpp"
@@ -21,28 +22,48 @@ Storage own_storage(const Problem& problem) {
   return may_round && mask_needed(problem) <= Mask::kWindow ? Storage::kFp8Products : storage_of(problem);
 }
 
-// The kernel for few keys loads every slab of a tile, by TMA alone.
-bool suits_short(const Problem& problem, const ShortShape& shape, int multiprocessors) {
-  if (problem.ragged() || kConsumerRows % problem.group_size() != 0 ||
-      smaller(problem.q.columns, problem.v.columns) <= shape.head_dim - kSlabColumns) {
+// A box of Q holds the same heads of each of its tokens, so the kernel for few keys packs only so many of a group.
+int32_t count_packed_heads(const Problem& problem) { return std::gcd(problem.group_size(), kConsumerRows); }
+
+// That kernel loads every slab of a tile, by TMA alone.
+bool suits_short(const Problem& problem, Mask mask, const ShortShape& shape, int multiprocessors) {
+  if (problem.ragged() || problem.indexed() ||
+      smaller(problem.q.columns, problem.v.columns) <= shape.head_dim - kSlabColumns ||
+      (mask != Mask::kCausal && problem.k.rows > kMostShortRangeTiles * kShortTileKeys)) {
     return false;
   }
-  const int64_t items = int64_t{problem.sequences} * problem.k.heads *
-                        count_row_tiles(problem.q.rows, problem.group_size(), kConsumerRows);
-  return items <= smaller<int64_t>(int64_t{shape.most_items} * multiprocessors, INT32_MAX) &&
-         item_cost(dense_sequence(problem, 0), problem.window, kShortTileKeys) <= kMostShortItemTiles;
+  const auto count_items = [&](int32_t heads) {
+    return int64_t{problem.sequences} * (problem.q.heads / heads) *
+           count_row_tiles(problem.q.rows, heads, kConsumerRows);
+  };
+  const int64_t items = count_items(count_packed_heads(problem));
+  // Other rows would share a tile, and so be spoilt by a NaN that only their neighbours see. With ranges there is none.
+  const bool is_banded = problem.window.left != Window::kUnbounded || problem.window.right != Window::kUnbounded;
+  if (count_packed_heads(problem) < problem.group_size() && is_banded && !problem.key_ranges.given) return false;
+  // Few queries fill their tiles only if the whole group is packed.
+  if (4 * items > 5 * count_items(problem.group_size())) return false;
+  Window window = problem.window;
+  if (problem.key_ranges.given) window.right = 0;  // Most ranges are about causal.
+  const int64_t tiles = item_cost(dense_sequence(problem, 0), window, kShortTileKeys);
+  const bool has_whole_sectors = (problem.q.columns | problem.v.columns) % 16 == 0;
+  return tiles <= kMostShortItemTiles &&
+         items <= smaller<int64_t>(int64_t{shape.most_items} * multiprocessors, INT32_MAX) &&
+         (has_whole_sectors || items * tiles <= kMostSlowShortTiles * multiprocessors);
 }
 
 // Says whether it has run the call.
-bool try_short(const Problem& problem, const Shape& shape, const Resources& resources) {
+bool try_short(const Problem& problem, Mask mask, const Shape& shape, const Resources& resources) {
   const auto* own = std::ranges::find(kShortShapes, shape.head_dim, &ShortShape::head_dim);
   const int multiprocessors = gpu::gpus()[problem.device.index].multiprocessors;
-  if (own == kShortShapes.end() || !suits_short(problem, *own, multiprocessors)) return false;
-  const Tiling tiling = {kConsumerRows, kShortTileKeys, own->head_dim, own->blocks * multiprocessors};
+  if (own == kShortShapes.end() || !suits_short(problem, mask, *own, multiprocessors)) return false;
+  const Tiling tiling = {kConsumerRows, kShortTileKeys, own->head_dim, own->blocks * multiprocessors,
+                         problem.group_size() / count_packed_heads(problem)};
   const Params params(problem, {}, {}, tiling, resources);
-  if (params.even_batch.items == 0 || params.may_gather || params.q.box_rows == 0) return false;
+  if (params.even_batch.items == 0 || params.q.box_rows == 0 || params.kv[0].box_rows == 0 ||
+      params.kv[1].box_rows == 0)
+    return false;
   with_element(problem.dtype, [&](auto type) {
-    launch_short<type>(own - kShortShapes.begin(), params, static_cast<cudaStream_t>(resources.stream));
+    launch_short<type>(own - kShortShapes.begin(), mask, params, static_cast<cudaStream_t>(resources.stream));
   });
   return true;
 }
@@ -80,7 +101,7 @@ class HopperProvider final : public TensorCoreProvider {
     if (needs.mask == Mask::kTensorRows && !can_stage_mask(shapes_for(needs.storage)[index]))
       needs.mask = Mask::kAnyTensor;
     if (kShortPolicies.serve({Schedule::kEvenBatch, needs.keys, needs.mask, needs.scores, needs.storage}) &&
-        try_short(problem, kShapes[index], resources)) {
+        try_short(problem, needs.mask, kShapes[index], resources)) {
       return;
     }
     // The host needs the tiles' height only for an even batch, which never narrows to the decode instances' lower ones.

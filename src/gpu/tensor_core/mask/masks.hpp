@@ -20,10 +20,11 @@ inline int32_t units_of_a_kv_head(const Problem& problem) {
 }
 
 struct Masks {
-  Masks(const Problem& problem, const MaskCells& cells, int tile_keys)
+  Masks(const Problem& problem, const MaskCells& cells, int tile_keys, int units_of_a_group = 1)
       : cells(cells),
         goes_by_heads(problem.attn_mask.values.page_stride == 0 && problem.attn_mask.values.head_stride != 0) {
     if (goes_by_heads) sequences = Divider(larger(problem.sequences, 1));
+    if (units_of_a_group > 1) units_of_a_kv_head = Divider(units_of_a_group);
     if (!problem.indexed()) return;
     block_queries = Divider(problem.index_block.queries);
     block_tiles = Divider(divide_up(problem.index_block.keys, tile_keys));

@@ -131,6 +131,15 @@ HARKEN_HOST_DEVICE uint32_t count_tail_units(const Sequence& sequence, const Win
   return level ? 1 : smaller(units, 3 * blocks / row_tiles + 1);
 }
 
+// The tail's units take turns, so their K and V must stay in L2 together. At head size 256 and 1,024 tokens, a tail
+// that outgrows it costs a sixth of the call. The blocks still get over an item each, or they would not finish
+// together.
+inline uint32_t fit_tail_in_cache(uint32_t tail_units, uint64_t unit_bytes, uint32_t row_tiles, uint32_t blocks) {
+  constexpr uint64_t kMostTailBytes = 12 << 20;
+  const auto fitting = static_cast<uint32_t>(kMostTailBytes / larger<uint64_t>(unit_bytes, 1));
+  return smaller(tail_units, larger(fitting, blocks / larger(row_tiles, 1U) + 4));
+}
+
 // The plan for a batch of equal sequences of one chunk each, which the host can make.
 struct EvenBatch {
   uint32_t items = 0;  // Zero for any other batch.

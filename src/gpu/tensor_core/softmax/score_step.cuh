@@ -59,9 +59,8 @@ HARKEN_DEVICE void apply_mask(const Subtile<Config>& rows, float (&scores)[kScor
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     Range keys;
-    if constexpr (Config::Item::kListsSteps) {
-      keys = item.row_keys[index * kSubtileRows + lane_row() + 8 * row];
-      keys.end = smaller(keys.end, launch.problem.indexed() ? item.listed_keys(tile).end : item.keys.end);
+    if constexpr (requires { item.row_keys; }) {
+      keys = item.keys_of_row(launch.problem, index * kSubtileRows + lane_row() + 8 * row, tile);
     } else if constexpr (Config::kHasRanges) {
       keys = visible_keys(launch.problem, item.sequence, rows.live_query(row));
     } else {

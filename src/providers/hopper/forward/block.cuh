@@ -17,9 +17,9 @@ namespace harken::tensor_core::hopper {
 // evenly.
 inline constexpr int kLeadTiles = 2;
 
-// Listing an item's steps takes it a few trips to memory more.
+// Listing an item's steps takes it a trip to memory more. With a longer lead the blocks end less evenly.
 template <typename Config>
-inline constexpr int kLeadTilesOf = Config::kHasRanges ? 5 : kLeadTiles;
+inline constexpr int kLeadTilesOf = Config::Item::kListsSteps ? 3 : kLeadTiles;
 
 // Named barriers. Consumer c has two of its own, at these plus c.
 inline constexpr int kConsumersBarrier = 1;

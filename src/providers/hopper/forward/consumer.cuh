@@ -30,32 +30,34 @@ class Consumer {
     for (; wait_for_item(item_at_); finish_item()) {
       const Range own = span().tiles;
       wait_for_queries();
-      bool must_combine = false;
       if (own.empty()) {
         release_queries();
-      } else {
-        prepare_queries();
-        begin_mask(item());
-        skip_tiles(own.begin - item().tiles.begin);
-        begin_pipeline();
-        while (true) {
-          walk_tiles();
-          if (!next_item_follows_on()) break;
-          step_into_next_item();
-        }
-        must_combine = drain_pipeline();
+        skip_tiles(item().tiles.size());
+        continue;
       }
-      if (must_combine) split_kv().combine_all();
-      skip_tiles(item().tiles.end - (span().tiles.empty() ? item().tiles.begin : span().tiles.end));
+      prepare_queries();
+      begin_item(item());
+      skip_tiles(own.begin - item().tiles.begin);
+      begin_pipeline();
+      while (true) {
+        walk_tiles();
+        if constexpr (kHurries) start_output(kv_at_);
+        if (!next_item_follows_on()) break;
+        step_into_next_item();
+      }
+      if (drain_pipeline()) split_kv().combine_all();
     }
   }
 
  private:
   static constexpr bool kReadsGathered = Config::kGathersKeys && !Config::kFp8;
+  // Between items, it reads shared memory only while a product runs: it starts the last P V before it looks for the
+  // next item, and keeps that item's span. This loses where the consumer then waits for its turn or for Q.
+  static constexpr bool kHurries = !Config::kPingPong && Config::kQueryStages > 1;
 
   // On entry the first tile's scores are ready. On return the last tile's weights still wait for their values.
   HARKEN_DEVICE void walk_tiles() {
-    const Span own = span();
+    const Span own = kHurries ? span_ : span();
     int32_t tile = uniform(own.tiles.begin);
     const int32_t last_tile = uniform(own.tiles.end) - 1;
     softmax_ = {};
@@ -68,6 +70,7 @@ class Consumer {
 
     while (tile < last_tile) {
       ++tile;
+      const bool is_unmasked = item().is_unmasked(own.unmasked, tile);  // Before the products slow shared memory down.
       const auto values_at = kv_at_;
       kv_at_.advance();
       wait_for_keys();
@@ -76,7 +79,6 @@ class Consumer {
       start_output(values_at);
       pass_ping_pong();
 
-      const bool is_unmasked = item().is_unmasked(own.unmasked, tile);
       wait_for_scores<1>();
       release_keys(tile == last_tile);
       const Rescale rescale = weigh_scores(tile, is_unmasked, tile == last_tile);
@@ -98,19 +100,20 @@ class Consumer {
 
   // Whether this consumer's next tile is the very next in the rings.
   HARKEN_DEVICE bool next_item_follows_on() {
-    if (span().tiles.end != item().tiles.end || subtile().is_chunked()) return false;
-    if (!wait_for_item(item_at_.next())) return false;
+    // Shared memory is slow while products run, so `|` and `&` keep the reads of each test together.
+    if (int{span().tiles.end != item().tiles.end} | int{subtile().is_chunked()}) return false;
+    shared_.item_ring.wait_full(item_at_.next());
     const auto& next = shared_.items[item_at_.next().stage()];
-    const Range own = next.spans[index_].tiles;
-    return !own.empty() && own.begin == next.tiles.begin;
+    const Range all = next.tiles, own = next.spans[index_].tiles;
+    return int{!all.empty()} & int{!own.empty()} & int{own.begin == all.begin};
   }
 
   HARKEN_DEVICE void step_into_next_item() {
     const auto values_at = kv_at_;
     kv_at_.advance();
     wait_ping_pong();
-    start_output(values_at);
-    begin_mask(shared_.items[item_at_.next().stage()]);
+    if constexpr (!kHurries) start_output(values_at);
+    begin_item(shared_.items[item_at_.next().stage()]);
     wait_for_queries();
     prepare_queries();
     wait_for_keys();
@@ -125,7 +128,7 @@ class Consumer {
 
   // Says whether this consumer must combine the chunks of its rows.
   HARKEN_DEVICE bool drain_pipeline() {
-    start_output(kv_at_);
+    if constexpr (!kHurries) start_output(kv_at_);
     RowState rows[2] = {softmax_.state(0), softmax_.state(1)};
     const bool chunked = !Config::kRunsJobs && uniform(subtile().is_chunked());
     if (chunked && uniform(split_kv().has_earlier())) {
@@ -134,6 +137,7 @@ class Consumer {
       wait_for_output<0>(kv_at_);
     }
     kv_at_.advance();
+    skip_tiles(item().tiles.end - span().tiles.end);  // Before the store, as the other consumers wait for it.
 
     if (chunked && uniform(split_kv().lacks_others())) return split_kv().hand_on(rows, out_);
     store_output(rows, [] {});
@@ -160,7 +164,10 @@ class Consumer {
 
   HARKEN_DEVICE void start_output(Cursor<Config::kStages> at) {
     shared_.kv_rings[1].wait_full(at);
-    if (kReadsGathered && params_.may_gather) fence_async_proxy();
+    if (kReadsGathered && must_fence_) {
+      fence_async_proxy();
+      must_fence_ = gathers_later_tiles();
+    }
     Products<Config>::start_output(out_, weights_, shared_address(shared_.v[at.stage()]), has_output_);
   }
 
@@ -190,7 +197,26 @@ class Consumer {
     return rescale;
   }
 
-  HARKEN_DEVICE void begin_mask(const typename Config::Item& next) {
+  // With maps, and without lists, only a tile that an item's keys start inside is gathered.
+  HARKEN_DEVICE bool gathers_later_tiles() const {
+    return params_.kv[0].box_rows == 0 || params_.kv[1].box_rows == 0 ||
+           (Config::kHasRanges && params_.problem.indexed());
+  }
+
+  HARKEN_DEVICE bool gathers_first_tile(const typename Config::Item& next) const {
+    int32_t first_key;
+    if constexpr (Config::kHasRanges) {
+      first_key = next.keys.begin;
+    } else {
+      first_key = next.sequence.keys_in_use(params_.problem.window).begin;
+    }
+    return __any_sync(kAllLanes, first_key > next.first_key(next.tiles.begin));
+  }
+
+  HARKEN_DEVICE void begin_item(const typename Config::Item& next) {
+    if constexpr (kHurries) span_ = next.spans[index_];
+    if constexpr (kReadsGathered)
+      must_fence_ = params_.may_gather && (gathers_later_tiles() || gathers_first_tile(next));
     if constexpr (Config::kStagesMask) mask_.begin({params_, next, index_});
   }
 
@@ -227,7 +253,7 @@ class Consumer {
 
   HARKEN_DEVICE void wait_for_keys() {
     shared_.kv_rings[0].wait_full(kv_at_);
-    if (kReadsGathered && params_.may_gather) fence_async_proxy();
+    if (kReadsGathered && must_fence_) fence_async_proxy();
   }
 
   HARKEN_DEVICE void release_keys(bool last_tile) {
@@ -262,7 +288,9 @@ class Consumer {
   Scores<Config> scores_;
   uint32_t weights_[Config::kKeys / 4];
   float out_[Config::kHeadDimV / 2];
+  Span span_;
   bool has_output_;
+  bool must_fence_;  // For gathered keys. The fence is slow, as it also waits for the last output's stores.
   OnlineSoftmax softmax_;
   Alibi alibi_;
   ScoreUnits units_;

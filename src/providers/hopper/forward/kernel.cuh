@@ -17,7 +17,7 @@
 //
 // In a narrow decode the helpers find the weights (narrow_scorer.cuh), warp 0 also loads Q, and warp 1 counts chunks
 // (narrow_consumer.cuh). With FP8 products, warps 1 to 3 also transpose V (transpose.cuh). With masks, warp 1
-// writes the items (step_lister.cuh).
+// writes the items unless the batch is even (step_lister.cuh).
 //
 // The producers have only 32 or 40 registers. A branch that lanes may take differently makes ptxas give up uniform
 // registers for the whole loop around it, which shows as spills there, or as R2UR between a consumer's HGMMAs. So pass
@@ -79,7 +79,12 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
         QueryProducer<Config> queries(params, shared);
         run_scheduler<Config>(params, shared, LoneBlock{}, is_item, [&](const auto& item) { queries.load(item); });
       } else if constexpr (Config::kHasRanges) {
-        schedule_tasks(params, shared);
+        if (params.even_batch.items > 0) {
+          run_scheduler<Config>(
+              params, shared, LoneBlock{}, is_item, [](const auto& /*item*/) {}, params.even_batch);
+        } else {
+          schedule_tasks(params, shared);
+        }
       } else if constexpr (Config::kRunsJobs) {
         run_scheduler<Config>(
             params, shared, LoneBlock{}, is_item, [](const auto& /*item*/) {}, params.jobs);
@@ -91,7 +96,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
       if constexpr (Config::kIsNarrow) {
         count_chunks(params, shared);
       } else if constexpr (Config::kHasRanges) {
-        list_steps_and_load_queries(params, shared);
+        params.even_batch.items > 0 ? QueryProducer<Config>(params, shared).run()
+                                    : list_steps_and_load_queries(params, shared);
       } else {
         QueryProducer<Config>(params, shared).run();
       }

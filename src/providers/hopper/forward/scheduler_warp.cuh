@@ -6,6 +6,41 @@
 
 namespace harken::tensor_core::hopper {
 
+// Short items come too fast to wait for a draw between them, so the next is drawn first.
+template <typename Config>
+inline constexpr int kMostShortKeys = kLeadTiles* Config::kKeys;
+
+// Calls `take` with the number of each of the worker's items. Short ones are dealt out in turn, each round starting one
+// block further, so that no block gets only full tiles.
+template <typename Config, typename Worker>
+HARKEN_DEVICE void walk_even_batch(const Launch& launch, Worker& worker, auto take) {
+  const EvenBatch& even = launch.even_batch;
+  const bool is_short = launch.problem.k.rows <= kMostShortKeys<Config>;
+  uint32_t& counter = launch.control->items_drawn[kPrefillQueue];
+  Ticket<Worker> ticket(Worker::index(), Worker::count());
+  uint32_t number = Worker::index();
+#pragma unroll 1
+  for (uint32_t round = 1; number < even.items; ++round) {
+    take(number);
+    if (!is_short) ticket.draw(counter);
+    number = is_short ? round * Worker::count() + (Worker::index() + round) % Worker::count()
+                      : ticket.number(Worker::count(), worker);
+  }
+  if (!is_short) ticket.leave(counter, number, even.items);
+}
+
+// Calls `take` with each of the worker's assignments, and its plan.
+template <typename Config>
+HARKEN_DEVICE void walk_assignments(auto& scheduler, auto take) {
+  for (Assignment assignment; (assignment = scheduler.assignment()).plan >= 0;) {
+    const SequencePlan& plan = scheduler.plan(assignment);
+    const auto is_short = [&] { return uniform(plan.sequence.k_len) <= kMostShortKeys<Config>; };
+    if (is_short()) scheduler.draw();
+    take(plan, assignment);
+    if (!is_short()) scheduler.draw();
+  }
+}
+
 template <typename Config, typename AnyLaunch, typename Memory, typename Worker, typename Complete, typename Then>
 class SchedulerWarp {
  public:
@@ -24,6 +59,12 @@ class SchedulerWarp {
     write_end();
   }
 
+  // For a kernel that schedules other batches in another way.
+  HARKEN_DEVICE void run(const EvenBatch& /*batch*/) {
+    write_even_batch();
+    write_end();
+  }
+
   // For a kernel that has another scheduler besides.
   HARKEN_DEVICE void run(auto& scheduler) {
     write_assignments(scheduler);
@@ -36,36 +77,18 @@ class SchedulerWarp {
   }
 
  private:
-  // Short items come too fast to wait for a draw between them, so the next is drawn first.
-  static constexpr int kMostShortKeys = kLeadTiles * Config::kKeys;
-
-  // Short items are dealt out in turn, each round starting one block further, so that no block gets only full tiles.
   HARKEN_DEVICE void write_even_batch() {
-    const EvenBatch& even = params_.even_batch;
-    const bool is_short = params_.problem.k.rows <= kMostShortKeys;
-    uint32_t& counter = params_.control->items_drawn[kPrefillQueue];
-    Ticket<Worker> ticket(Worker::index(), Worker::count());
-    uint32_t number = Worker::index();
-#pragma unroll 1
-    for (uint32_t round = 1; number < even.items; ++round) {
+    walk_even_batch<Config>(params_, worker_, [&](uint32_t number) {
       shared_.item_ring.wait_empty(at_);
       publish(item().write_of_even_batch(params_, number));
-      if (!is_short) ticket.draw(counter);
-      number = is_short ? round * Worker::count() + (Worker::index() + round) % Worker::count()
-                        : ticket.number(Worker::count(), worker_);
-    }
-    if (!is_short) ticket.leave(counter, number, even.items);
+    });
   }
 
   HARKEN_DEVICE void write_assignments(auto& scheduler) {
-    for (Assignment assignment; (assignment = scheduler.assignment()).plan >= 0;) {
-      const SequencePlan& plan = scheduler.plan(assignment);
-      const auto is_short = [&] { return uniform(plan.sequence.k_len) <= kMostShortKeys; };
-      if (is_short()) scheduler.draw();
+    walk_assignments<Config>(scheduler, [&](const SequencePlan& plan, const Assignment& assignment) {
 #pragma unroll 1
       for (int32_t written = 0; write_chunk(plan, assignment, written);) ++written;
-      if (!is_short()) scheduler.draw();
-    }
+    });
   }
 
   HARKEN_DEVICE void write_end() {
@@ -84,11 +107,12 @@ class SchedulerWarp {
 
   HARKEN_DEVICE void publish(int32_t tiles) {
     if (!complete_(item())) return;
-    if (Config::kHasRanges) tiles = uniform(item().tiles.size());  // It may have cut them.
+    if (Config::kHasRanges && !Config::Item::kListsSteps)
+      tiles = uniform(item().tiles.size());  // It may have cut them.
     shared_.item_ring.full[at_.stage()].arrive();
     then_(item());
     at_.advance();
-    if (tiles > kLeadTiles) shared_.item_nearly_loaded.wait(long_items_++ % 2);
+    if (tiles > kLeadTilesOf<Config>) shared_.item_nearly_loaded.wait(long_items_++ % 2);
   }
 
   HARKEN_DEVICE typename Config::Item& item() const { return shared_.items[at_.stage()]; }
@@ -103,7 +127,7 @@ class SchedulerWarp {
 };
 
 // `complete` may add to an item, and says whether it is one after all. `then` runs once the others have it. A
-// `scheduler` takes the place of the Config's.
+// `scheduler`, or an even batch, takes the place of the Config's.
 template <typename Config, typename AnyLaunch, typename Memory, typename Worker, typename Complete, typename Then>
 HARKEN_DEVICE void run_scheduler(const AnyLaunch& launch, Memory& shared, Worker worker, Complete complete, Then then,
                                  auto&... scheduler) {

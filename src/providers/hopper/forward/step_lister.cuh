@@ -1,5 +1,6 @@
-// In a kernel with masks, the producer of Q also writes the items, as the scheduler's warp has no registers for listing
-// their steps. The scheduler hands it one assignment at a time, through tasks.ring.
+// In a kernel with masks, the tile scheduler leaves its warp no registers for listing an item's steps. So the producer
+// of Q writes the items, and the scheduler hands it one assignment at a time, through tasks.ring. An even batch has no
+// tile scheduler, and its items are written as in any other kernel.
 #pragma once
 
 #include "providers/hopper/forward/q_producer.cuh"
@@ -7,25 +8,20 @@
 
 namespace harken::tensor_core::hopper {
 
-// To the scheduler, a task is a long item, which is nearly loaded once it is released.
-template <typename Config>
-struct TaskConfig {
-  using Item = Task;
-  using Scheduler = typename Config::Scheduler;
-  static constexpr bool kAnyBatch = true, kHasRanges = false;
-  static constexpr int kKeys = Config::kKeys, kItemStages = 1;
-};
-
+// The next task is drawn only once the last is released, so that the block claims no work that it cannot start.
 template <typename Config>
 HARKEN_DEVICE void schedule_tasks(const Params& params, Shared<Config>& shared) {
-  struct {
-    Task* items;
-    Ring<1>& item_ring;
-    Barrier& item_nearly_loaded;
-    typename Config::Scheduler::Memory& scheduler;
-  } memory = {&shared.tasks.next, shared.tasks.ring, shared.tasks.ring.empty[0], shared.scheduler};
-  run_scheduler<TaskConfig<Config>>(
-      params, memory, LoneBlock{}, [](const Task& /*task*/) { return true; }, [](const Task& /*task*/) {});
+  typename Config::Scheduler scheduler(params.problem, params.group, *params.control, shared.scheduler);
+  scheduler.start();
+  Cursor<1> at;
+  walk_assignments<Config>(scheduler, [&](const SequencePlan& plan, const Assignment& assignment) {
+    shared.tasks.next.write(plan, assignment);
+    shared.tasks.ring.full[0].arrive();
+    at.advance();
+    shared.tasks.ring.wait_empty(at);
+  });
+  shared.tasks.next.write_end();
+  shared.tasks.ring.full[0].arrive();
 }
 
 template <typename Config>
@@ -38,7 +34,7 @@ HARKEN_DEVICE void list_steps_and_load_queries(const Params& params, Shared<Conf
     shared.tasks.ring.wait_full(task_at);
     shared.item_ring.wait_empty(at);
     auto& item = shared.items[at.stage()];
-    if (uniform(shared.tasks.next.tiles.empty())) {
+    if (uniform(shared.tasks.next.is_end())) {
       if (lane_index() == 0) item.tiles = {};
       return shared.item_ring.full[at.stage()].arrive();
     }
