@@ -23,6 +23,7 @@ SAMPLE = {
     "minimax_m3_vl": CACHES,  # Blocks of keys, and no mask.
     "inkling2": CACHES,  # A sink for each query.
     "neomme": {"packing"},  # A config for each layer.
+    "blt": set(),  # Its real tokens see what attention gives at padding.
     "mobilebert": set(),  # It cannot keep samples apart.
     "parakeet": set(),  # Rows that finfo.min hides wholly.
     "nemotron_asr_streaming": set(),  # It can read only a boolean mask.

@@ -116,8 +116,6 @@ def _gemma4_patches(_: object) -> dict[str, Any]:
 
 # From the inputs that a model's signature suggests to those that it takes.
 INPUTS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    # Its global layers take no mask, so real tokens would see what attention gives at the padding before them.
-    "BltForCausalLM": lambda text: {"input_ids": text["input_ids"]},
     "DiffusionGemmaForBlockDiffusion": lambda text: (
         text | {"decoder_attention_mask": torch.nn.functional.pad(text["attention_mask"], (0, 7), value=1)}
     ),

@@ -8,7 +8,7 @@ from torch import Tensor
 import harken
 from harken import InvalidArgument, Unsupported
 from harken._attention import Invariance
-from harken.integrations.transformers import _attend, _calls, _indexed, _leaks, _masks, _samples, _tensors
+from harken.integrations.transformers import _attend, _calls, _indexed, _leaks, _masks, _padding, _samples, _tensors
 from harken.integrations.transformers._layout import Layout, Packing, Span
 from harken.integrations.transformers._patterns import FULL, Window
 from harken.integrations.transformers._sight import Shape, overlap, runs
@@ -111,21 +111,27 @@ def attention(
     elif isinstance(mask, Layout):
         mask = _fitted(mask, size, None if _crosses(module) else positions)
 
+    def finished(out: Tensor, empty: Tensor | None) -> tuple[Tensor, None]:
+        has_sinks = s_aux is not None or sinks is not None  # In eager attention too, they then take all the weight.
+        return out if empty is None or has_sinks else _padding.fill(out, empty, q, k, v, scaling), None
+
     if isinstance(mask, Layout):
-        sight, form = mask.sight, mask.form
+        sight, form, empty = mask.sight, mask.form, mask.empty
         if given is not None:
             _refuse_offsets(size, sight.real_k)
         if not is_biased and sight.mask is None and (given is None or sight.bounds is None):
             options["window_size"], form = sight.window, form if given is None else _cut_twice(given, form, size)
             if isinstance(form, Packing):
-                return _attend.packed(q, k, v, form, options), None
+                return finished(_attend.packed(q, k, v, form, options), empty)
             if isinstance(form, Span):
-                return _attend.in_place(q, k, v, form, options), None
+                return finished(_attend.in_place(q, k, v, form, options), empty)
             return harken.flash_attn_func(q, k, v, **options), None
         masks, is_shifted = _tensors.from_layout(mask), mask.has_dropped_keys or sight.opens is not None
     else:
-        call = None if _crosses(module) or given is not None else _calls.running(getattr(module, "config", None))
+        config = getattr(module, "config", None)
+        call = None if _crosses(module) or given is not None else _calls.running(config)
         masks, is_shifted = _tensors.from_tensor(mask, size, call), sliding_window is not None
+        empty = _padding.empty_rows_of_tensor(masks.mask) if _padding.may_be_read(type(config)) else None
 
     if invariance == "token" and (is_shifted or given is not None):
         raise Unsupported(
@@ -133,7 +139,7 @@ def attention(
             "mask tensor in a sliding layer or over packed samples"
         )
     masks = masks if given is None else _cut_ranges(given, masks, size)
-    return _attend.masked(q, k, v, masks.biased(position_bias), sinks, options), None
+    return finished(_attend.masked(q, k, v, masks.biased(position_bias), sinks, options), empty)
 
 
 def configured_window(module: Any) -> int | None:

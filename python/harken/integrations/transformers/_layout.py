@@ -48,6 +48,7 @@ class Layout:
     has_dropped_keys: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
+    empty: Tensor | None = None  # [B, Sq]: the queries that see no key, if the model may read their results.
     # If the mask was made with no positions in sight: from a layer's, the layout of their samples, if they mark any.
     split: Callable[[object], "Layout | None"] | None = None
 

@@ -12,7 +12,7 @@ from transformers.masking_utils import causal_mask_function, prepare_padding_mas
 from transformers.utils.import_utils import is_tracing
 
 from harken import InvalidArgument
-from harken.integrations.transformers import _calls, _packing, _samples
+from harken.integrations.transformers import _calls, _packing, _padding, _samples
 from harken.integrations.transformers._layout import Layout
 from harken.integrations.transformers._patterns import FULL, Pattern, Window, recognise
 from harken.integrations.transformers._sight import Shape, Sight, changes, reach, runs
@@ -32,6 +32,7 @@ class _Request(NamedTuple):
     is_anchored: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
+    reads_padding: bool = False  # Whether padded queries must give what they give in eager attention.
 
 
 def from_function(
@@ -70,12 +71,15 @@ def from_function(
     own_keys = (causal or q_length == kv_length) and (spare is None or spare >= 0)
     # A full mask's padded queries may be cross attention's real ones, so they take part.
     real_q = padding[:, slots] if padding is not None and own_keys and not is_full else None
+    # A decode step's query is not padding, which a graph could not tell.
+    reads_padding = _padding.may_be_read(type(config)) and not (causal and q_length == 1)
     values = None
-    if pattern is None or not _has_runs(pattern, size, own_keys, padding, use_vmap):
+    if pattern is None or not _has_runs(pattern, size, own_keys, None if reads_padding else padding, use_vmap):
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         pattern, values = Pattern(), sdpa_mask(*size, q_offset, kv_offset, mask_function, padding, **options)  # type: ignore[arg-type]
     types = dtype, type(config) in _calls.BOOLEAN_MASKS
     request = _Request(size, slots, kv_offset, spare, pattern, padding, real_q, values, invariance == "token", *types)
+    request = request._replace(reads_padding=reads_padding)
 
     if q_length == 1 or not own_keys:
         return _lay_out(request, None)
@@ -129,12 +133,21 @@ def _split(request: _Request, positions: object) -> Layout | None:
 
 
 def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
+    layout = _lay_out_real_queries(request, opens)
+    if not request.reads_padding:
+        return layout
+    if layout.sight.real_q is not None:
+        layout = _lay_out_real_queries(request._replace(real_q=None), opens)
+    return replace(layout, empty=_padding.empty_rows(layout.sight))
+
+
+def _lay_out_real_queries(request: _Request, opens: Tensor | None) -> Layout:
     (batch, queries, keys), slots, kv_offset, spare, pattern, padding = request[:6]
     place, window, bounds = slots - kv_offset, pattern.window, None
     if pattern.groups is not None:
         opens = changes(pattern.groups) if opens is None else opens | changes(pattern.groups)
     if pattern.blocks is not None:
-        inner, numbers = pattern.blocks[0], _real_blocks(pattern.blocks[1], padding)
+        inner, numbers = pattern.blocks[0], _real_blocks(pattern.blocks[1], None if request.reads_padding else padding)
         block = runs(changes(numbers), torch.arange(numbers.shape[1], device=slots.device), numbers.shape[1])
         block, band = (block[:, slots] - kv_offset).clamp(0, keys), reach(place, inner, keys)
         both = torch.stack([block[..., 0].minimum(band[:, 0]), block[..., 1].maximum(band[:, 1])], -1)
@@ -151,9 +164,10 @@ def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
         first = place[:1].where(reopens, 0)
     if first is not None and is_cached:
         real_k = _within(real_k, torch.arange(keys, device=place.device) >= first, batch)
-    if spare != 0 and window[1] == 0 and (spare is None or spare > 0):
+    has_empty_slots = window[1] == 0 and (spare is None or spare > 0)
+    if has_empty_slots:
         real_k = _within(real_k, torch.arange(keys, device=place.device) <= place[-1:], batch)
-    elif window != FULL and (spare != 0 or (padding is not None and request.real_q is None)):
+    if window != FULL and ((spare != 0 and not has_empty_slots) or (padding is not None and request.real_q is None)):
         # harken lays a window around the last key, which is not the last query's own here.
         bounds, window = Sight(request.size, place, window, bounds).ranges(), FULL
     opens = None if opens is None or queries == 1 else pad(opens[:, 1:], (1, 0))

@@ -1,0 +1,85 @@
+"""Models that run only on eager attention and SDPA get eager attention's results at padding, which BLT reads."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, BltConfig, BltForCausalLM
+from transformers import masking_utils as masks
+from transformers.models.blt.modeling_blt import eager_attention_forward
+
+from harken.integrations.transformers import _masks, _packing, _padding
+from integrations.models import Target, assert_as_good, padding_mask, random_tokens, relative_error
+from integrations.sweep import checks
+from integrations.sweep.runner import _build, _config, _sharpened
+from integrations.test_patterns import KNOWN, OTHERS, TOKENS
+
+# They stop a token short of what BLT's own patcher makes, so a row's last token sees a patch without tokens.
+UNEVEN_PATCHES = [[1, 4, 3, 5, 0, 0], [1, 2, 2, 3, 4, 1]]
+
+
+@pytest.fixture(scope="module")
+def config() -> Any:
+    return _config(BltForCausalLM, 2)
+
+
+def blt_results(config: Any, attention: str, target: Target, inputs: dict[str, Tensor], wrap: Any = None) -> Any:
+    model = _sharpened(_build(BltForCausalLM, config, attention)).to(target.device)
+    with torch.autocast(target.device, target.dtype, enabled=target.dtype != torch.float32):
+        logits = checks.outputs(wrap(model) if wrap else model, {key: x.to(target.device) for key, x in inputs.items()})
+    return checks.with_gradients(model, logits)
+
+
+def assert_blt_matches_eager(config: Any, target: Target, inputs: dict[str, Tensor], wrap: Any = None) -> None:
+    truth = blt_results(config, "eager", Target(target.device, torch.float32), inputs)
+    own = truth if target.dtype == torch.float32 else blt_results(config, "eager", target, inputs)
+    for part, result in blt_results(config, "harken", target, inputs, wrap).items():
+        assert_as_good(result, truth[part], own[part])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("patches", [None, UNEVEN_PATCHES], ids=["entropy", "given"])
+def test_padded_blt(config: Any, target: Target, side: str, patches: Any) -> None:
+    inputs = {"input_ids": random_tokens(2, 13), "attention_mask": padding_mask([13, 6], side)}
+    assert_blt_matches_eager(config, target, inputs | ({"patch_lengths": torch.tensor(patches)} if patches else {}))
+
+
+def checkpointed(model: Any) -> Any:
+    model.activation_checkpointing_enable()
+    return model.train()
+
+
+@pytest.mark.parametrize(
+    "wrap", [checkpointed, partial(torch.compile, fullgraph=True, backend="eager")], ids=["checkpointed", "compiled"]
+)
+def test_blt_with_holes(config: Any, wrap: Any) -> None:
+    inputs = {"input_ids": random_tokens(2, 13), "patch_lengths": torch.tensor(UNEVEN_PATCHES)}
+    inputs["attention_mask"] = torch.arange(13) % torch.tensor([[5], [3]]) > 1
+    torch.compiler.reset()
+    assert_blt_matches_eager(config, Target("cpu", torch.float32), inputs, wrap)
+
+
+@pytest.mark.parametrize("form", ["layout", "traced", "tensor"])
+@pytest.mark.parametrize("name", KNOWN | OTHERS)
+def test_every_query_of_any_pattern(config: BltConfig, name: str, form: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    for module in (_masks, _packing, _padding):
+        monkeypatch.setattr(module, "is_tracing", lambda _: form == "traced")
+    layer: Any = SimpleNamespace(config=config, num_key_value_groups=2, training=False)
+    choose = random.Random(0).choice
+    for _ in range(12):
+        queries, lengths = choose([2, 5, TOKENS]), [choose(range(TOKENS + 1)), TOKENS]
+        q_offset = choose([TOKENS - queries, choose(range(TOKENS - queries + 1))])  # Else a static cache has room left.
+        padding = choose([torch.rand(2, TOKENS) < 0.6, *(padding_mask(lengths, x) > 0 for x in ("left", "right"))])
+        request = 2, queries, TOKENS, q_offset, 0, (KNOWN | OTHERS)[name], padding
+        tensor = masks.eager_mask(*request)
+        layout = AttentionMaskInterface()["harken"](*request, config=config, use_vmap=name in OTHERS)
+        qkv = [torch.randn(2, *shape, 8, requires_grad=True) for shape in ((4, queries), (2, TOKENS), (2, TOKENS))]
+        truth = eager_attention_forward(layer, *qkv, tensor, scaling=0.5)[0]
+        ours = AttentionInterface()["harken"](layer, *qkv, tensor if form == "tensor" else layout, scaling=0.5)[0]
+        dout = torch.randn_like(truth)
+        for result, expected in zip(*([x, *torch.autograd.grad(x, qkv, dout)] for x in (ours, truth)), strict=True):
+            assert relative_error(result, expected) < 5e-5
