@@ -20,9 +20,9 @@ CPU_SHAPE = "1,4,256,256,64"  # The suites take minutes.
 # Written out, or every command would import NumPy and build the suites as it starts. A test keeps it true.
 SUITE_HELP = (
     "Suites to time. For a GPU: sweep, dense, varlen, paged-prefill, decode, mixed, backward, fp8-cache, fp8-compute,"
-    " mla, sparse, head-512, masks, random, random-modifiers. For the CPU: cpu-prefill, cpu-packed, cpu-decode,"
-    " cpu-backward, cpu-masks, cpu-decode-fp8. Default: sweep, dense, varlen, paged-prefill, decode, mixed on a GPU,"
-    " and one small shape on the CPU."
+    " mla, sparse, head-512, masks, shared-prefix, small-decode, training, random, random-modifiers. For the CPU:"
+    " cpu-prefill, cpu-packed, cpu-decode, cpu-backward, cpu-masks, cpu-shared-prefix, cpu-decode-fp8. Default: sweep,"
+    " dense, varlen, paged-prefill, decode, mixed on a GPU, and one small shape on the CPU."
 )
 
 

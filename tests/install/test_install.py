@@ -22,7 +22,7 @@ assert importlib.util.find_spec("torch") is None
 assert "Tag: cp310-abi3-" in importlib.metadata.distribution("harken").read_text("WHEEL")
 for name in ("py.typed", "_native.pyi"):
     assert (importlib.resources.files("harken") / name).is_file(), name
-for name in ("workloads.json", "cpu-workloads.json", "fp8-workloads.json", "h100-peers.csv"):
+for name in ("workloads.json", "cpu-workloads.json", "models.json", "h100-peers.csv", "h100-model-peers.csv"):
     assert (importlib.resources.files("harken.bench") / name).read_text().count("\\n") > 1, name
 print(*(provider.name for provider in harken.providers()))
 """

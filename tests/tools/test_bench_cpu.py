@@ -8,7 +8,7 @@ import torch
 
 from harken.bench import cases, cpu_sdpa, implementations, selection, timing
 from harken.bench.backward import GradientSample
-from harken.bench.cases import Case
+from harken.bench.cases import Case, Sharing
 from harken.bench.inputs import Inputs, Sample
 from harken.bench.results import Latency, Result, Status, speed_up
 
@@ -91,10 +91,9 @@ def test_a_run_picks_types_and_cases(harken_command, monkeypatch):
 
 def test_variants_of_harken_get_other_arguments_and_the_same_answer():
     inputs = Inputs(DECODE, CPU)
-    variants = implementations.load(implementations.VARIANTS, [], CPU)[0]
-    calls = {
-        name.removeprefix("harken_"): prepare(inputs) for name, prepare in variants.items() if name != "harken_wide"
-    }
+    names = [name for name in implementations.VARIANTS if name not in ("harken_wide", "harken_unshared")]
+    variants = implementations.load(names, [], CPU)[0]
+    calls = {name.removeprefix("harken_"): prepare(inputs) for name, prepare in variants.items()}
     for call in calls.values():
         Sample(inputs).check(call())
     assert calls["token"].keywords["invariance"] == "token"
@@ -111,6 +110,22 @@ def test_fp8_cases_and_their_wide_variant_have_one_answer(q_dtype):
     for call in calls:
         Sample(inputs).check(call())
     assert [[x.itemsize for x in call.args[:3]] for call in calls] == [[1 if q_dtype else 2, 1, 1], [2, 2, 2]]
+
+
+@pytest.mark.parametrize("name", ["harken", "harken_unshared", "harken_page_1"])
+def test_runs_of_requests_share_their_first_pages(name):
+    inputs = Inputs(replace(DECODE, sharing=Sharing(2, 24)), CPU)
+    call = implementations.LOADERS[name]()(inputs)
+    Sample(inputs).check(call())
+    assert call.keywords["share_prefixes"] == (name != "harken_unshared")
+    table, pages = call.keywords["block_table"], 24 if name == "harken_page_1" else 6
+    assert (table[0] == table[1]).cumprod(0).sum() == pages
+    assert not (table[0, :pages] == table[2, :pages]).any()
+
+
+@pytest.mark.parametrize(("window", "keys"), [((-1, -1), 106 - 24), ((19, 0), 60 - 3)])
+def test_shared_keys_count_once(window, keys):
+    assert replace(DECODE, sharing=Sharing(2, 24), window=window).bytes == 2 * (3 * 4 + keys * 2) * 16 * 2
 
 
 def test_a_variant_is_no_peer():

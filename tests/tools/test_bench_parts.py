@@ -22,7 +22,7 @@ H100 = timing.Peak(790e12, 3e12)
 
 def test_operations_and_bytes_match_the_records():
     recorded = records.load()
-    files = [f"{kind}workloads.json" for kind in ("", "fp8-", "mla-", "masks-")]
+    files = "workloads.json", "models.json"
     workloads = [case for file in files for suite in selection.suites(file).values() for case in suite]
     assert [case.name for case in workloads] == list(recorded)
     for case in workloads:
@@ -163,6 +163,13 @@ def test_the_best_recorded_peer_stands_in_where_none_is_called(capsys):
     )
     table.print_suite(open_console(), results)
     assert "no time was recorded (mla-prefill)" in capsys.readouterr().out
+
+
+def test_a_cascade_by_hand_is_the_best_recorded_peer_for_shared_prefixes():
+    cases = selection.select(["shared-prefix"], [], False)["shared-prefix"]
+    suite = [Result(case, "harken", Status.OK, Latency(100e-6, 0.0)) for case in cases]
+    results = records.completed(suite, records.RECORDED_ON)
+    assert [speed_up(result, results) for result in suite] == pytest.approx([1.68, 1.76, 2.12])
 
 
 def test_text_that_looks_like_a_formula_stays_text(tmp_path):

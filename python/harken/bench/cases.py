@@ -33,6 +33,14 @@ class Mask:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """Of a paged case: each run of so many requests starts with the same keys, which fill whole pages."""
+
+    requests: int
+    keys: int
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     suite: str
@@ -55,6 +63,7 @@ class Case:
     mla: bool = False  # V is the first columns of K.
     topk: int = 0  # Each query sees this many random keys, of those that the sequence's first query could.
     mask: Mask | None = None
+    sharing: Sharing | None = None
 
     @property
     def value_dim(self) -> int:
@@ -96,7 +105,7 @@ class Case:
     @cached_property
     def bytes(self) -> int:
         """Q, the output, the K and V that some query sees, and in a backward pass their gradients; and any bias."""
-        keys = sum(map(self._keys_seen, self.q_lens, self.k_lens))
+        keys = sum(map(self._keys_seen, self.q_lens, self.k_lens)) - self._keys_seen_again()
         out_bytes = ELEMENT_BYTES[self.dtype]
         q_bytes, kv_bytes = 1 if self.q_dtype else out_bytes, 1 if self.kv_dtype else out_bytes
         of_a_query = self.heads_q * (self.head_dim * q_bytes + self.value_dim * out_bytes)
@@ -104,6 +113,14 @@ class Case:
         has_bias = self.mask is not None and self.mask.kind == "bias"
         bias = self.heads_q * self.q_lens[0] * self.k_lens[0] * out_bytes if has_bias else 0
         return (sum(self.q_lens) * of_a_query + keys * of_a_key) * (2 if self.backward else 1) + bias
+
+    def _keys_seen_again(self) -> int:
+        """In shared pages, each run's keys count once."""
+        if self.sharing is None:
+            return 0
+        size, lengths = self.sharing.requests, zip(self.q_lens, self.k_lens, strict=True)
+        seen = [max(self.sharing.keys - k_len + self._keys_seen(q_len, k_len), 0) for q_len, k_len in lengths]
+        return sum(seen) - sum(max(seen[first : first + size]) for first in range(0, len(seen), size))
 
     def _keys_seen(self, q_len: int, k_len: int) -> int:
         """With `topk`, the expected number of distinct ones."""

@@ -81,7 +81,15 @@ def _harken(inputs: Inputs, **options: Any) -> Call:
         inputs.max_k,
     )
     options |= {"block_table": inputs.block_table, "seqused_k": inputs.seqused_k, **_mask_arguments(inputs.case)}
+    if inputs.case.sharing is not None:
+        options.setdefault("share_prefixes", True)
     return partial(harken.flash_attn_varlen_func, *arguments, **options)
+
+
+def _harken_unshared(inputs: Inputs) -> Call:
+    if inputs.case.sharing is None:
+        raise Unsupported("it differs from harken only for cases with shared prefixes")
+    return _harken(inputs, share_prefixes=False)
 
 
 def _harken_rearranged(rearrange: Callable[[Inputs], None], inputs: Inputs) -> Call:
@@ -198,6 +206,7 @@ LOADERS: dict[str, Callable[[], Implementation]] = {
     "harken_head_major": lambda: partial(_harken_rearranged, Inputs.use_head_major_pages),
     "harken_large_hints": lambda: partial(_harken_rearranged, Inputs.use_large_hints),
     "harken_wide": lambda: _harken_wide,
+    "harken_unshared": lambda: _harken_unshared,
     "cudnn": lambda: _cudnn,
     "sdpa": lambda: _sdpa,
     "sdpa_unpaged": lambda: cpu_sdpa.fastest_unpaged,

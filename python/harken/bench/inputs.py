@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harken.bench import masks
-from harken.bench.cases import Case
+from harken.bench.cases import Case, Sharing
 from harken.check.accuracy import FP8_PRODUCTS, Expected, worst_out_share
 
 SAMPLED_ROWS = 30  # Of each sampled sequence, beside its first and last.
@@ -56,13 +56,18 @@ class Inputs:
         if case.layout == "paged":
             positions = torch.arange(self.max_k, device=device)
             used = positions < self.seqused_k[:, None]
-            used_pages = used[:, :: case.page_size]
-            pages = int(used_pages.sum())
-            self.block_table = torch.zeros(used_pages.shape, dtype=torch.int32, device=device)
-            self.block_table[used_pages] = torch.randperm(pages, generator=generator, device=device).int()
+            own_pages = used[:, :: case.page_size].clone()
+            sharing, requests = case.sharing or Sharing(1, 0), torch.arange(len(used), device=device)
+            leaders, prefix = requests - requests % sharing.requests, slice(sharing.keys // case.page_size)
+            own_pages[leaders != requests, prefix] = False
+            pages = int(own_pages.sum())
+            self.block_table = torch.zeros(own_pages.shape, dtype=torch.int32, device=device)
+            self.block_table[own_pages] = torch.randperm(pages, generator=generator, device=device).int()
+            self.block_table[:, prefix] = self.block_table[leaders, prefix]
             self.k_pages, self.v_pages = keys_and_values(pages, case.page_size)
             slots = self.block_table[:, positions // case.page_size] * case.page_size + positions % case.page_size
-            self.k, self.v = (pool.flatten(0, 1)[slots[used]] for pool in (self.k_pages, self.v_pages))
+            self._slots = slots[used]
+            self.k, self.v = (pool.flatten(0, 1)[self._slots] for pool in (self.k_pages, self.v_pages))
         else:
             self.k, self.v = keys_and_values(sum(case.k_lens))
         if case.layout == "dense":
@@ -95,12 +100,13 @@ class Inputs:
         return tensor if descale is None else (tensor / descale).clamp_(-448, 448).to(torch.float8_e4m3fn)
 
     def use_one_token_pages(self) -> None:
-        """Every token moves to a place of its own."""
-        device = self.q.device
-        slots = torch.randperm(len(self.k), generator=torch.Generator(device).manual_seed(0), device=device)
+        """Every token moves to a place of its own, where the requests that shared it still do."""
+        device, (slots, tokens) = self.q.device, torch.unique(self._slots, return_inverse=True)
+        places = torch.randperm(len(slots), generator=torch.Generator(device).manual_seed(0), device=device)
         self.block_table = torch.zeros(len(self.seqused_k), self.max_k, dtype=torch.int32, device=device)
-        self.block_table[torch.arange(self.max_k, device=device) < self.seqused_k[:, None]] = slots.int()
-        self.k_pages, self.v_pages = (rows[slots.argsort(), None] for rows in (self.k, self.v))
+        self.block_table[torch.arange(self.max_k, device=device) < self.seqused_k[:, None]] = places[tokens].int()
+        pools = self.k_pages, self.v_pages
+        self.k_pages, self.v_pages = (pool.flatten(0, 1)[slots[places.argsort()], None] for pool in pools)
         self._share_latent_rows()
 
     def use_head_major_pages(self) -> None:

@@ -7,10 +7,11 @@ from statistics import geometric_mean
 
 from harken.bench.results import Latency, Result, Status
 
-FILES = ("h100-peers.csv", "h100-fp8-peers.csv", "h100-mla-peers.csv", "h100-masks-peers.csv")
+FILES = ("h100-peers.csv", "h100-model-peers.csv")
 # Those whose times stand in, and their columns in the records.
 PEERS = {
     "flash_attn_3": "fa3_us",
+    "flash_attn_3_cascade": "fa3_cascade_us",
     "flash_attn_4": "fa4_us",
     "flex_attention": "flex_attention_us",
     "flashinfer": "flashinfer_us",

@@ -7,20 +7,20 @@ from importlib.resources import files
 
 from harken import InvalidArgument
 from harken.bench import random_suite
-from harken.bench.cases import ELEMENT_BYTES, Case, Mask
+from harken.bench.cases import ELEMENT_BYTES, Case, Mask, Sharing
 
 
 def suites(file: str = "workloads.json") -> dict[str, list[Case]]:
     by_name: dict[str, list[Case]] = {}
     for entry in json.loads((files("harken.bench") / file).read_text()):
         entry |= {"window": tuple(entry["window"]), "mask": Mask(**entry["mask"]) if "mask" in entry else None}
+        entry |= {"sharing": Sharing(*entry["sharing"]) if "sharing" in entry else None}
         by_name.setdefault(entry["suite"], []).append(Case(**entry))
     return by_name
 
 
 def gpu_suites() -> dict[str, list[Case]]:
-    listed = suites() | suites("fp8-workloads.json") | suites("mla-workloads.json") | suites("masks-workloads.json")
-    return listed | random_suite.suites()
+    return suites() | suites("models.json") | random_suite.suites()
 
 
 def cpu_suites() -> dict[str, list[Case]]:
