@@ -5,6 +5,7 @@
 #include <cstring>
 #include <initializer_list>
 
+#include "providers/cpu/decode.hpp"
 #include "providers/cpu/key_walk.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
@@ -22,12 +23,15 @@ class Attention {
         dropout_(dropout),
         unit_(unit),
         scratch_(scratch),
-        queries_{scratch.queries,
-                 (padded_columns(problem.q.columns) + padded_columns(problem.qv.columns)) / Type::kStepTerms},
+        in_place_(scores_in_place<Type>(problem, unit)),
+        queries_{scratch.queries, in_place_ ? kInPlaceStride
+                                            : (padded_columns(problem.q.columns) + padded_columns(problem.qv.columns)) /
+                                                  Type::kStepTerms},
         scores_{scratch.scores, Scratch::kScoreStride},
         value_columns_(round_up(problem.v.columns, kPanel)),
         k_steps_(divide_up(problem.q.columns, Type::kStepTerms)),
         score_steps_(k_steps_ + divide_up(problem.qv.columns, Type::kStepTerms)),
+        narrow_block_rows_(divide_up(unit.head_rows, divide_up(unit.head_rows, kBlockRows))),
         k_(problem.k, problem.k_table, unit, kQuadBytes / kSize),
         v_(problem.v, problem.v_table, unit, problem.has_qv() ? larger(kPanel, kQuadBytes / kSize) : kPanel),
         walk_(problem, unit) {
@@ -58,8 +62,6 @@ class Attention {
   static constexpr float kHeadroom = 0x1p32F;  // More than any number of keys.
   static constexpr int kRowsAhead = 6;         // Of q and out, whose rows lie too far apart for the CPU to foresee.
   static constexpr int kKeysBetweenInterrupts = 8 * kTileKeys;
-  // A product asks for as many bytes as it consumes.
-  using Lookahead = Prefetcher<larger<int>(kUnrolledSteps* Type::kStepTerms* kPanel* kSize / kLineBytes, 1)>;
 
   static Range keys_of(Range steps) { return {steps.begin * Type::kStepTerms, steps.end * Type::kStepTerms}; }
 
@@ -121,11 +123,12 @@ class Attention {
   }
 
   // The right operands of a panel's scores, in load_query's order.
-  void pack_panel(int32_t key, int32_t head, float* panel) {
-    pack_keys<Type>(k_.readable({key, key + kPanel}, head, scratch_.staged), problem_.k.columns, panel);
+  template <typename Meanwhile>
+  void pack_panel(int32_t key, int32_t head, float* panel, Meanwhile meanwhile) {
+    pack_keys<Type>(k_.readable({key, key + kPanel}, head, scratch_.staged), problem_.k.columns, panel, meanwhile);
     if (!problem_.has_qv()) return;
     pack_keys<Type>(v_.readable({key, key + kPanel}, head, scratch_.staged), problem_.v.columns,
-                    panel + int64_t{k_steps_} * kPanel);
+                    panel + int64_t{k_steps_} * kPanel, meanwhile);
   }
 
   float* key_panel(int32_t key) const { return scratch_.keys + key * queries_.stride; }
@@ -133,7 +136,7 @@ class Attention {
   float* value_panel(int64_t column) const { return scratch_.values + column * (kTileKeys + 1); }
 
   template <typename Meanwhile>
-  void score(int32_t rows, int32_t first, const float* panel, Matrix scores, Meanwhile& meanwhile) const {
+  void score(int32_t rows, int32_t first, const float* panel, Matrix scores, Meanwhile meanwhile) const {
     with_rows(rows, [&]<int kRows>() {
       score_block<Type, kRows>(queries_.from(first), panel, score_steps_, rows_[first].scale * Type::kUnit, scores,
                                meanwhile);
@@ -145,7 +148,7 @@ class Attention {
   void wide_tile(Range keys, const Partial& partial) {
     const Range panels = whole_panels(keys);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
-      pack_panel(key, 0, key_panel(key));
+      pack_panel(key, 0, key_panel(key), Idle{});
       const Range used = steps_of<Type>(intersection(keys, {key, key + kPanel}));
       const auto values = v_.readable(keys_of(used), 0, scratch_.staged);
       for (int64_t index = 0; index < used.size(); ++index) {
@@ -180,24 +183,23 @@ class Attention {
       spans[block] = seen[block].empty() ? Range{} : whole_panels(seen[block]);
     });
 
-    Idle idle;
-    Prefetcher<4> next_k(k_, ahead, 1), next_v(v_, ahead, 1);
+    Prefetcher next_k(k_, ahead, 1), next_v(v_, ahead, 1);
     MaskPrefetcher own_mask(problem_, unit_.sequence, rows_ + first, count, tile_);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
       for_each_block([&](int block, int32_t row, int32_t rows) {
         if (!spans[block].contains(key)) return;
-        next_k();
+        next_k.ask<kToSecondLevel>(kBurstBytes);
         own_mask();
-        score(rows, first + row, key_panel(key), scores_.from(row, key), idle);
+        score(rows, first + row, key_panel(key), scores_.from(row, key), Idle{});
       });
     }
     weigh(
-        first, count, [&](int32_t row) { return spans[row / kBlockRows]; }, partial);
+        first, count, [&](int32_t row) { return spans[row / kBlockRows]; }, partial, Idle{});
     for (int32_t column = 0; column < value_columns_; column += kPanel) {
       for_each_block([&](int block, int32_t row, int32_t rows) {
         if (seen[block].empty()) return;
         const Range steps = steps_of<Type>(seen[block]);
-        next_v();
+        next_v.ask<kToSecondLevel>(kBurstBytes);
         with_rows(rows, [&]<int kRows>() {
           value_block<Type, kRows>(scores_.from(row, steps.begin), value_panel(column) + int64_t{steps.begin} * kPanel,
                                    steps.size(), factors_ + row, partial.out.from(first + row, column));
@@ -206,80 +208,87 @@ class Attention {
     }
   }
 
-  // A few rows of each of several KV heads: memory is read once, a panel of keys in all those heads at a time, which is
-  // the order in which most caches hold it. The arithmetic is wide_tile's.
+  // A few rows of each of several KV heads: memory is read once, a run of keys in all those heads at a time, which is
+  // the order in which most caches hold it. Meanwhile the next run is prefetched. The arithmetic is wide_tile's.
   void narrow_tile(Range keys, const Partial& partial) {
     const Range panels = whole_panels(keys);
-    const int32_t heads = unit_.kv_heads.size();
-    const auto panel_of = [&](int32_t key) { return intersection(keys, {key, key + kPanel}); };
-    const int32_t block_rows = divide_up(unit_.head_rows, divide_up(unit_.head_rows, kBlockRows));
-    const auto for_each_block = [&](int32_t head, auto body) {
-      for (int32_t row = 0; row < unit_.head_rows; row += block_rows) {
-        body(head * unit_.head_rows + row, smaller(unit_.head_rows - row, block_rows));
-      }
-    };
-
-    for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
-      Lookahead lookahead = key + kPanel < panels.end ? Lookahead(k_, panel_of(key + kPanel), heads)
-                                                      : Lookahead(v_, panel_of(panels.begin), heads);
-      for (int32_t head = 0; head < heads; ++head) {
-        pack_panel(key, head, scratch_.keys);
-        for_each_block(head, [&](int32_t row, int32_t rows) {
-          score(rows, row, scratch_.keys, scores_.from(row, key), lookahead);
-        });
-      }
+    const int32_t ahead = in_place_ ? kRunKeys : kPanel;
+    ReadingOrder<Type> order{k_, v_, keys, unit_.kv_heads.size()};
+    if (start_ != prefetched_tile_) order.at(0, ahead).finish();
+    for (int32_t key = panels.begin; key < panels.end; key += ahead) {
+      Prefetcher prefetcher = order.at(key - panels.begin + ahead, ahead);
+      for (int32_t head = 0; head < order.heads; ++head) narrow_scores(key, head, prefetcher);
+      prefetcher.finish();
     }
+
+    prefetched_tile_ = start_ + kTileKeys;
+    const TileKeys following = walk_.tile(prefetched_tile_);
+    order.next_keys = intersection(following.filled, {0, order.kNextKeys});
+    if (!order.next_keys.empty()) k_.locate(following, order.next_keys);
+    Prefetcher prefetcher = order.at(panels.size() + ahead, kRunKeys);
     weigh(
-        0, unit_.rows(), [&](int32_t /*row*/) { return panels; }, partial);
+        0, unit_.rows(), [&](int32_t /*row*/) { return panels; }, partial, Paced<1>{prefetcher});
 
     const Matrix sums{scratch_.values, value_columns_};
     std::memset(sums.data, 0, unit_.rows() * sums.stride * sizeof(float));
-    for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
-      Lookahead lookahead = key + kPanel < panels.end ? Lookahead(v_, panel_of(key + kPanel), heads) : next_tile(heads);
-      const Range used = steps_of<Type>(panel_of(key));
-      for (int32_t head = 0; head < heads; ++head) {
-        const auto values = v_.readable(keys_of(used), head, scratch_.staged);
-        for_each_block(head, [&](int32_t row, int32_t rows) {
-          with_rows(rows, [&]<int kRows>() {
-            add_values<kRows>(scores_.from(row, used.begin), values, used.size(), sums.from(row), lookahead);
-          });
+    for (int32_t key = panels.begin; key < panels.end; key += kRunKeys) {
+      if (key > panels.begin) prefetcher = order.at(panels.size() + key - panels.begin + ahead, kRunKeys);
+      const Range run = intersection(keys, {key, key + kRunKeys});
+      for (int32_t head = 0; head < order.heads && !run.empty(); ++head) narrow_values(run, head, sums, prefetcher);
+      prefetcher.finish();
+    }
+    for (int32_t head = 0; head < order.heads; ++head) {
+      for_each_narrow_block(head, [&](int32_t first, int32_t rows) {
+        const float* sum = sums.row(first);
+        for (int32_t column = 0; column < value_columns_; column += kPanel) {
+          for (int32_t row = first; row < first + rows; ++row, sum += kPanel) {
+            rescale_and_add(partial.out.row(row) + column, factors_[row], sorted<Type>(load_pair(sum)));
+          }
+        }
+      });
+    }
+  }
+
+  template <typename Body>
+  void for_each_narrow_block(int32_t head, Body body) const {
+    for (int32_t row = 0; row < unit_.head_rows; row += narrow_block_rows_) {
+      body(head * unit_.head_rows + row, smaller(unit_.head_rows - row, narrow_block_rows_));
+    }
+  }
+
+  // Of a run of keys if they are read in place, and else of a panel.
+  void narrow_scores(int32_t key, int32_t head, Prefetcher& prefetcher) {
+    if constexpr (kScoresInPlace<Type>) {
+      if (in_place_) {
+        const int32_t row = head * unit_.head_rows;
+        const auto keys = k_.readable({key, key + kRunKeys}, head, scratch_.staged);
+        return with_rows(unit_.head_rows, [&]<int kRows>() {
+          score_in_place<Type, kRows>({queries_.row(row)}, keys, k_.row_bytes(), rows_[row].scale,
+                                      {scores_.row(row) + key}, prefetcher);
         });
       }
     }
-    for (int32_t row = 0; row < unit_.rows(); ++row) {
-      for (int32_t column = 0; column < value_columns_; column += kPanel) {
-        rescale_and_add(partial.out.row(row) + column, factors_[row], sorted<Type>(load_pair(sums.row(row) + column)));
-      }
-    }
+    pack_panel(key, head, scratch_.keys, Paced<2>{prefetcher});
+    for_each_narrow_block(head, [&](int32_t row, int32_t rows) {
+      score(rows, row, scratch_.keys, scores_.from(row, key), Paced<2>{prefetcher});
+    });
   }
 
-  // Takes k_, which this tile has finished with.
-  Lookahead next_tile(int32_t heads) {
-    const TileKeys following = walk_.tile(start_ + kTileKeys);
-    const Range keys = intersection(following.filled, {0, kPanel});
-    if (keys.empty()) return {};
-    k_.locate(following, keys);
-    return {k_, keys, heads};
-  }
-
-  // sums += weights · values, with the values converted on their way from memory.
-  template <int kRows>
-  [[gnu::noinline]] static void add_values(Matrix weights, typename TileRows<Type>::Readable values, int steps,
-                                           Matrix sums, Lookahead& lookahead) {
-    Lookahead in_registers = lookahead;
-    for (int64_t column = 0; column < sums.stride; column += kPanel) {
-      Block<Type, kRows> block;
-      block.for_each_row([=](int row, Pair& sum) { sum = load_pair(sums.row(row) + column); });
-      block.accumulate(weights, steps, unsorted_value_columns<Type>(values, column), in_registers);
-      block.for_each_row([=](int row, Pair sum) { store_pair(sums.row(row) + column, sum); });
-    }
-    lookahead = in_registers;
+  void narrow_values(Range run, int32_t head, Matrix sums, Prefetcher& prefetcher) {
+    const Range used = steps_of<Type>(run);
+    const auto values = v_.readable(keys_of(used), head, scratch_.staged);
+    for_each_narrow_block(head, [&](int32_t row, int32_t rows) {
+      with_rows(rows, [&]<int kRows>() {
+        add_values<Type, kRows>({scores_.row(row) + used.begin}, values, used.size(), value_columns_, sums.row(row),
+                                prefetcher);
+      });
+    });
   }
 
   // Turns some rows' scores into weights, and leaves in factors_ what their earlier sums must be multiplied by. Each
   // pass covers all the rows, so that one row's reduction overlaps the next row's work.
-  template <typename SpanOf>
-  void weigh(int32_t first, int32_t count, SpanOf span_of, const Partial& partial) {
+  template <typename SpanOf, typename Meanwhile>
+  void weigh(int32_t first, int32_t count, SpanOf span_of, const Partial& partial, Meanwhile meanwhile) {
     for (int32_t index = 0; index < count; ++index) {
       const ScoreRow scores{scores_.row(index), span_of(index)};
       if (problem_.softcap > 0) scores.cap(problem_.softcap);
@@ -288,6 +297,7 @@ class Attention {
       const float earlier = largest;
       largest = scores.largest(earlier);
       factors_[index] = earlier - largest;
+      meanwhile(kBurstBytes);
     }
     for (int32_t index = 0; index < count; index += kLanes)
       store(factors_ + index, exponential(load(factors_ + index)));
@@ -297,6 +307,7 @@ class Attention {
       sum = sum * factors_[index] + scores.exponentiate(partial.largest[first + index]);
       if (dropout_.active()) scores.drop(rows_[first + index].mask, tile_);
       scores.template to_operands<Type>(weight_scale_);
+      meanwhile(2 * kBurstBytes);
     }
   }
 
@@ -375,16 +386,19 @@ class Attention {
   const Dropout& dropout_;
   const Unit& unit_;
   Scratch& scratch_;
+  const bool in_place_;
   const Matrix queries_;
   const Matrix scores_;
   const int32_t value_columns_;
   const int32_t k_steps_;
   const int32_t score_steps_;
+  const int32_t narrow_block_rows_;
   TileRows<Type> k_;
   TileRows<Type> v_;
   KeyWalk walk_;
   Range keys_;         // Those that some row sees, as the walk numbers them.
   int64_t start_ = 0;  // The current tile's first key, likewise.
+  int64_t prefetched_tile_ = -1;
   TileKeys tile_{};
   float weight_scale_ = Type::kWeightScale;
   float factors_[kFewRows] = {};

@@ -25,6 +25,7 @@ struct PlainProducts {
   static constexpr float kUnit = 1;  // Keys and values reach the products divided by this.
 
   static void add(Floats& sum, Floats a, Floats b) { add_product(sum, a, b); }
+  static void add_splat(Floats& sum, const float& a, Floats b) { add_splat_product(sum, a, b); }
 };
 
 // `unpack` turns each 32-bit word of a vector into the operands of the steps that it holds.
@@ -115,6 +116,7 @@ struct PairedBFloat16 : BFloat16 {
       0x1p32F;  // Keeps a small weight's product with a small value from underflowing.
 
   static void add(Floats& sum, Floats a, Floats b) { add_paired_products(sum, a, b); }
+  static void add_splat(Floats& sum, const float& a, Floats b) { add_splat_paired_products(sum, a, b); }
   static void unpack(Words x, Floats (&pairs)[1]) { pairs[0] = Floats(x); }
   static Floats pair_up(Floats first, Floats second) { return to_pairs(first, second); }
   template <int kHalf>

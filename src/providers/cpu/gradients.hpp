@@ -229,13 +229,12 @@ class Backward {
 
   static void score(const Subtile& subtile, int32_t key, const Operands& left, const float* panel, float scale,
                     Matrix to, MaskPrefetcher& own_mask) {
-    Idle idle;
     subtile.for_each_block([&](int block, int32_t row, int32_t rows) {
       if (!subtile.spans[block].contains(key)) return;
       own_mask();
       with_rows(rows, [&]<int kRows>() {
         score_block<Type, kRows>(left.rows.from(subtile.first + row), panel, divide_up(left.columns, kTerms), scale,
-                                 to.from(row, key), idle);
+                                 to.from(row, key), Idle{});
       });
     });
   }

@@ -54,19 +54,22 @@ struct Block {
     for (int row = 0; row < kRows; ++row) body(row, sums[row]);
   }
 
-  // Adds left[row][step] * right(step) over the steps. Calls `meanwhile` after every kUnrolledSteps.
+  // Adds left[row][step] * right(step) over the steps.
   template <typename Left, typename Right, typename Meanwhile>
-  [[gnu::always_inline]] void accumulate(Left left, int64_t steps, Right right, Meanwhile&& meanwhile) {
+  [[gnu::always_inline]] void accumulate(Left left, int64_t steps, Right right, Meanwhile meanwhile) {
     int64_t step = 0;
-    for (; step + kUnrolledSteps <= steps; step += kUnrolledSteps) {
-#pragma GCC unroll 4
-      for (int next = 0; next < kUnrolledSteps; ++next) add(left.from(0, step + next), right(step + next));
-      meanwhile();
-    }
+    for (; step + kUnrolledSteps <= steps; step += kUnrolledSteps) add_steps(left, step, right, meanwhile);
     for (; step < steps; ++step) add(left.from(0, step), right(step));
   }
 
- private:
+  // Adds kUnrolledSteps of them, and tells `meanwhile` how many bytes of Type their right operands stand for.
+  template <typename Left, typename Right, typename Meanwhile>
+  [[gnu::always_inline]] void add_steps(Left left, int64_t first, Right right, Meanwhile meanwhile) {
+#pragma GCC unroll 4
+    for (int next = 0; next < kUnrolledSteps; ++next) add(left.from(0, first + next), right(first + next));
+    meanwhile(int64_t{kUnrolledSteps} * Type::kStepTerms * kPanel * sizeof(typename Type::Bits));
+  }
+
   template <typename Left>
   [[gnu::always_inline]] void add(Left left, Pair right) {
 #pragma GCC unroll 8
@@ -88,7 +91,7 @@ template <int kRows = kBlockRows, typename Body>
 }
 
 struct Idle {
-  void operator()() const {}
+  void operator()(int64_t /*bytes*/) const {}
 };
 
 inline auto packed_panel(const float* panel) {
@@ -98,12 +101,10 @@ inline auto packed_panel(const float* panel) {
 // scores = scale · queries · panel.
 template <typename Type, int kRows, typename Meanwhile>
 [[gnu::noinline]] void score_block(Matrix queries, const float* panel, int steps, float scale, Matrix scores,
-                                   Meanwhile& meanwhile) {
-  Meanwhile in_registers = meanwhile;
+                                   Meanwhile meanwhile) {
   Block<Type, kRows> block;
-  block.accumulate(queries, steps, packed_panel(panel), in_registers);
+  block.accumulate(queries, steps, packed_panel(panel), meanwhile);
   block.for_each_row([=](int row, Pair sum) { store_pair(scores.row(row), {sum.low * scale, sum.high * scale}); });
-  meanwhile = in_registers;
 }
 
 // out = out · factor + sum. A tile's sum starts from zero, which keeps the rounding error of long rows small.

@@ -116,8 +116,10 @@ class TileRows {
 };
 
 // Transposes kPanel keys into panel[step][key]. Narrow elements are moved a word at a time, which saves shuffles.
-template <typename Type>
-[[gnu::noinline, gnu::flatten]] void pack_keys(typename TileRows<Type>::Readable keys, int32_t columns, float* panel) {
+// `meanwhile` is told the bytes as they are read.
+template <typename Type, typename Meanwhile = Idle>
+[[gnu::noinline, gnu::flatten]] void pack_keys(typename TileRows<Type>::Readable keys, int32_t columns, float* panel,
+                                               Meanwhile meanwhile = {}) {
   constexpr int kSize = sizeof(typename Type::Bits);
   constexpr int kPerWord = sizeof(float) / kSize / Type::kStepTerms;
   for (int64_t half = 0; half < kPanel; half += kLanes) {
@@ -129,6 +131,7 @@ template <typename Type>
 #pragma GCC unroll 4
       for (int row = 0; row < 4; ++row) words[row] = gather_quads(rows + row, column * kSize);
       transpose_quads(words);
+      meanwhile(int64_t{kLanes} * kQuadBytes);
 #pragma GCC unroll 4
       for (int64_t word = 0; word < 4; ++word) {
         Floats numbers[kPerWord];
@@ -181,55 +184,5 @@ inline Pair sorted(Pair x) {
   return {shuffle(x.low, x.high, [](int lane) { return lane / 2 + lane % 2 * kLanes; }),
           shuffle(x.low, x.high, [](int lane) { return (lane + kLanes) / 2 + lane % 2 * kLanes; })};
 }
-
-// Asks for the next rows a few lines at a time from inside a product. All at once, they would fill the CPU's queue of
-// misses and stall it; and its own prefetchers cannot guess the next page.
-template <int kLinesPerCall>
-class Prefetcher {
- public:
-  Prefetcher() = default;
-
-  template <typename Type>
-  Prefetcher(const TileRows<Type>& tile, Range keys, int32_t heads) {
-    if (keys.empty() || !tile.contiguous()) return;
-    const bool adjacent = tile.head_bytes() == tile.row_bytes();
-    first_ = next_ = tile.rows() + keys.begin;
-    end_ = tile.rows() + keys.end;
-    bytes_ = tile.row_bytes() * (adjacent ? heads : 1);
-    step_ = tile.head_bytes();
-    passes_ = adjacent ? 1 : heads;
-  }
-
-  [[gnu::always_inline]] void operator()() {
-    if (left_ <= 0 && !advance()) return;
-#pragma GCC unroll 8
-    for (int line = 0; line < kLinesPerCall; ++line) __builtin_prefetch(at_ + line * kLineBytes, 0, 2);
-    at_ += kLinesPerCall * kLineBytes;
-    left_ -= kLinesPerCall * kLineBytes;
-  }
-
- private:
-  [[gnu::always_inline]] bool advance() {
-    if (next_ == end_) {
-      if (passes_ <= 1) return false;
-      --passes_;
-      next_ = first_;
-      offset_ += step_;
-    }
-    at_ = *next_++ + offset_;
-    left_ = bytes_;
-    return true;
-  }
-
-  const std::byte* at_ = nullptr;
-  int64_t left_ = 0;
-  const std::byte* const* first_ = nullptr;
-  const std::byte* const* next_ = nullptr;
-  const std::byte* const* end_ = nullptr;
-  int64_t bytes_ = 0;
-  int64_t offset_ = 0;
-  int64_t step_ = 0;
-  int32_t passes_ = 0;
-};
 
 }  // namespace harken::cpu::HARKEN_ISA

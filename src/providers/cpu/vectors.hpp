@@ -71,6 +71,39 @@ inline void transpose_quads(Floats (&x)[4]) {
   x[3] = shuffle(high01, high23, high_pairs);
 }
 
+// Transposes 16 x 16 words: first within the quads, and then the quads themselves.
+inline void transpose_square(Floats (&x)[kLanes]) {
+  const auto evens = [](int lane) { return (lane & ~3) * 2 + lane % 4; };
+  const auto odds = [](int lane) { return (lane & ~3) * 2 + lane % 4 + 4; };
+  constexpr int kQuads = kLanes / 4;
+  Floats groups[kQuads][4];
+#pragma GCC unroll 4
+  for (int group = 0; group < kQuads; ++group) {
+#pragma GCC unroll 4
+    for (int row = 0; row < 4; ++row) groups[group][row] = x[4 * group + row];
+    transpose_quads(groups[group]);
+  }
+#pragma GCC unroll 4
+  for (int word = 0; word < 4; ++word) {
+    Floats quads[kQuads];
+#pragma GCC unroll 4
+    for (int group = 0; group < kQuads; ++group) quads[group] = groups[group][word];
+#pragma GCC unroll 2
+    for (int width = 1; width < kQuads; width *= 2) {
+      Floats dealt[kQuads];
+#pragma GCC unroll 2
+      for (int pair = 0; pair < kQuads / 2; ++pair) {
+        dealt[pair] = shuffle(quads[2 * pair], quads[2 * pair + 1], evens);
+        dealt[pair + kQuads / 2] = shuffle(quads[2 * pair], quads[2 * pair + 1], odds);
+      }
+#pragma GCC unroll 4
+      for (int quad = 0; quad < kQuads; ++quad) quads[quad] = dealt[quad];
+    }
+#pragma GCC unroll 4
+    for (int quad = 0; quad < kQuads; ++quad) x[4 * quad + word] = quads[quad];
+  }
+}
+
 template <typename... Higher>
 inline Floats polynomial(Floats x, float constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {

@@ -9,6 +9,7 @@ namespace harken::cpu::avx2 {
 
 inline constexpr int kLanes = 8;
 inline constexpr int kBlockRows = 6;
+inline constexpr int kDecodeLocality = 2;
 
 using Floats = Vector<float, kLanes>;
 using Words = Vector<uint32_t, kLanes>;
@@ -18,6 +19,7 @@ using TwoHalves = Vector<uint16_t, 2 * kLanes>;
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 // Left to itself, GCC moves sums from register to register, and spills some.
 inline void add_product(Floats& sum, Floats a, Floats b) { asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)); }
+inline void add_splat_product(Floats& sum, const float& a, Floats b) { add_product(sum, _mm256_set1_ps(a), b); }
 inline Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 inline Floats from_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }

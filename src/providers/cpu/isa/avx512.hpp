@@ -16,6 +16,11 @@ namespace harken::cpu::HARKEN_ISA {
 
 inline constexpr int kLanes = 16;
 inline constexpr int kBlockRows = 8;
+#if defined(HARKEN_HAS_PAIRED_PRODUCTS)
+inline constexpr int kDecodeLocality = 3;  // This set is AMD's default, where the first level gains a sixth.
+#else
+inline constexpr int kDecodeLocality = 2;
+#endif
 
 using Floats = Vector<float, kLanes>;
 using Words = Vector<uint32_t, kLanes>;
@@ -24,6 +29,9 @@ using TwoHalves = Vector<uint16_t, 2 * kLanes>;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline void add_product(Floats& sum, Floats a, Floats b) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+inline void add_splat_product(Floats& sum, const float& a, Floats b) {
+  asm("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(a), "v"(b));
+}
 inline Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Words widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 inline Floats from_float16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
@@ -39,8 +47,9 @@ inline void from_two_float16(TwoHalves x, Floats& first, Floats& second) {
 }
 
 inline void from_float16_pairs(Words pairs, Floats& low, Floats& high) {
-  low = from_float16(__builtin_convertvector(pairs, Halves));
-  high = from_float16(__builtin_convertvector(pairs >> 16, Halves));
+  const TwoHalves evens_first = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  from_two_float16(TwoHalves(_mm512_permutexvar_epi16(__m512i(evens_first), __m512i(pairs))), low, high);
 }
 
 inline Floats gather_quads(const std::byte* const* rows, size_t offset) {

@@ -11,6 +11,10 @@ inline void add_paired_products(Floats& sum, Floats a, Floats b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+inline void add_splat_paired_products(Floats& sum, const float& a, Floats b) {
+  asm("vdpbf16ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(a), "v"(b));
+}
+
 // Rounds the numbers of `first` and then of `second` into pairs.
 inline Floats to_pairs(Floats first, Floats second) { return Floats(_mm512_cvtne2ps_pbh(second, first)); }
 

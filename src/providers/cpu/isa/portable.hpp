@@ -7,6 +7,9 @@
 
 namespace harken::cpu::HARKEN_ISA {
 
+// Where a decode prefetches to, as __builtin_prefetch names it: 3 is the first level of cache, and 2 the second.
+inline constexpr int kDecodeLocality = 2;
+
 using Floats = Vector<float, kLanes>;
 using Words = Vector<uint32_t, kLanes>;
 using Halves = Vector<uint16_t, kLanes>;
@@ -23,6 +26,9 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 inline void add_product(Floats& sum, Floats a, Floats b) { sum = multiply_add(a, b, sum); }
+
+// The same with one number, which is read from memory, in every lane.
+inline void add_splat_product(Floats& sum, const float& a, Floats b) { add_product(sum, a - Floats{}, b); }
 
 // Gives b where either is NaN.
 inline Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
