@@ -1,5 +1,5 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-target_sources(harken_core PRIVATE backward.cpp forward.cpp provider.cpp schedule.cpp threads.cpp)
+target_sources(harken_core PRIVATE backward.cpp forward.cpp prefixes.cpp provider.cpp schedule.cpp threads.cpp)
 set_source_files_properties(threads.cpp TARGET_DIRECTORY harken_core PROPERTIES COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}")
 # By its usual name, which PyTorch's copy has too: the one that loads first serves both, with one pool of threads.
 target_link_libraries(harken_core PRIVATE ${OpenMP_CXX_LIBRARIES})

@@ -7,6 +7,7 @@
 
 #include "providers/cpu/decode.hpp"
 #include "providers/cpu/key_walk.hpp"
+#include "providers/cpu/stretch.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
@@ -34,14 +35,20 @@ class Attention {
         narrow_block_rows_(divide_up(unit.head_rows, divide_up(unit.head_rows, kBlockRows))),
         k_(problem.k, problem.k_table, unit, kQuadBytes / kSize),
         v_(problem.v, problem.v_table, unit, problem.has_qv() ? larger(kPanel, kQuadBytes / kSize) : kPanel),
-        walk_(problem, unit) {
+        walk_(problem, unit),
+        stretch_(unit.stretch) {
     describe_rows(problem, dropout, unit, rows_);
-    keys_ = walk_.start(rows_);
+    keys_ = walk_.start(rows_, stretch_ != nullptr ? stretch_->keys : kAllKeys);
   }
 
   void attend() {
     load_queries();
-    finish(over_all_chunks());
+    if (stretch_ == nullptr) return finish(over_all_chunks());
+    over_stretch([&](int32_t chunk) {
+      const Partial partial = partial_at(scratch_.chunk);
+      over_chunk(chunk, partial);
+      return partial;
+    });
   }
 
   void attend_chunk(int32_t chunk, float* partial) {
@@ -50,8 +57,12 @@ class Attention {
   }
 
   void combine_chunks(float* partials) {
-    const Partial total = partial_at(partials);
     const size_t size = partial_floats(unit_.rows(), problem_.v.columns);
+    if (stretch_ != nullptr) {
+      return over_stretch(
+          [&](int32_t chunk) { return partial_at(partials + (chunk - stretch_->chunks().begin) * size); });
+    }
+    const Partial total = partial_at(partials);
     for (int32_t chunk = 1; chunk < Chunks::covering(keys_).size(); ++chunk)
       total.combine(partial_at(partials + chunk * size));
     finish(total);
@@ -66,9 +77,12 @@ class Attention {
   static Range keys_of(Range steps) { return {steps.begin * Type::kStepTerms, steps.end * Type::kStepTerms}; }
 
   Partial partial_at(float* memory) const { return {memory, unit_.rows(), problem_.v.columns}; }
+  const Sequence& sequence_of(const QueryRow& row) const {
+    return row.member != nullptr ? row.member->sequence : unit_.sequence;
+  }
   template <typename Stored>
   RowView<Stored> view(const Rows& tensor, const QueryRow& row) const {
-    return row.in<Stored>(tensor, unit_.sequence);
+    return row.in<Stored>(tensor, sequence_of(row));
   }
 
   void load_queries() {
@@ -83,7 +97,7 @@ class Attention {
   void load_queries_as() {
     for (int32_t row = 0; row < unit_.rows(); ++row) {
       if (row + kRowsAhead < unit_.rows()) view<Query>(problem_.q, rows_[row + kRowsAhead]).prefetch();
-      load_query<Query>(problem_, unit_.sequence, rows_[row], queries_.row(row));
+      load_query<Query>(problem_, sequence_of(rows_[row]), rows_[row], queries_.row(row));
     }
   }
 
@@ -99,8 +113,29 @@ class Attention {
     return total;
   }
 
+  // The same sums, from where the rows' earlier stretches left them.
+  template <typename PartialOf>
+  void over_stretch(PartialOf partial_of) {
+    const Partial total = partial_at(scratch_.total);
+    total.clear();
+    resume(problem_, *stretch_, rows_, Chunk::kClosed, total);
+    const Range chunks = stretch_->chunks();
+    for (int32_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+      const Partial later = partial_of(chunk);
+      if (chunk + 1 < chunks.end || stretch_->is_last) {
+        total.combine(later);
+      } else {
+        suspend(problem_, rows_, Chunk::kOpen, later);
+      }
+    }
+    if (stretch_->is_last) return finish(total);
+    suspend(problem_, rows_, Chunk::kClosed, total);
+  }
+
   void over_chunk(int32_t chunk, const Partial& partial) {
     partial.clear();
+    if (stretch_ != nullptr && chunk == stretch_->chunks().begin)
+      resume(problem_, *stretch_, rows_, Chunk::kOpen, partial);
     const int64_t end = smaller<int64_t>(Chunks::start(chunk + 1), keys_.end);
     for (start_ = larger<int64_t>(Chunks::start(chunk), round_down(keys_.begin, kTileKeys)); start_ < end;
          start_ += kTileKeys) {
@@ -312,9 +347,13 @@ class Attention {
   }
 
   // Weights are not normalised, so values near the limit of float32 can overflow their sum though not their mean. Such
-  // rows are computed again with smaller weights.
+  // rows are computed again with smaller weights, from their first key.
   void finish(const Partial& total) {
     if (write_rows(total)) return;
+    if (stretch_ != nullptr) {
+      stretch_ = nullptr;
+      keys_ = walk_.start(rows_);
+    }
     for (const float scale : {1.0F, 1 / kHeadroom}) {
       if (scale >= weight_scale_) continue;
       weight_scale_ = scale;
@@ -396,6 +435,7 @@ class Attention {
   TileRows<Type> k_;
   TileRows<Type> v_;
   KeyWalk walk_;
+  const Stretch* stretch_;
   Range keys_;         // Those that some row sees, as the walk numbers them.
   int64_t start_ = 0;  // The current tile's first key, likewise.
   int64_t prefetched_tile_ = -1;

@@ -2,9 +2,11 @@
 #include <cmath>
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "providers/cpu/clear.hpp"
 #include "providers/cpu/passes.hpp"
+#include "providers/cpu/prefixes.hpp"
 #include "providers/cpu/schedule.hpp"
 #include "providers/cpu/threads.hpp"
 
@@ -40,31 +42,50 @@ void write_s_dmask(const Problem& problem, const Dropout& dropout, const Kernel&
   }
 }
 
-}  // namespace
-
-void forward(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int available_threads,
-             Interrupt& interrupt) {
-  // Whatever can fail comes before the first write.
-  const Schedule schedule(problem, available_threads);
-  const ScratchLoan<Scratch> scratch(schedule.threads(), interrupt);
-  const auto partials = std::make_unique_for_overwrite<float[]>(schedule.partial_floats());
-
+void attend(const Problem& problem, const Dropout& dropout, const Kernel& kernel, const Schedule& schedule,
+            const ScratchLoan<Scratch>& scratch, float* partials, Interrupt& interrupt) {
+  const Problem unmasked = without_masks(problem);
+  const auto problem_of = [&](const Unit& unit) -> const Problem& {
+    return unit.stretch != nullptr && unit.stretch->count > 1 ? unmasked : problem;
+  };
   // Chunks come last: they are short, and level the end.
   parallel_for(schedule.units() + schedule.chunk_tasks(), schedule.threads(), interrupt, [&](int64_t task, int thread) {
-    if (task < schedule.units()) return kernel.attend(problem, dropout, schedule.unit(task), scratch[thread]);
+    if (task < schedule.units()) {
+      const Unit unit = schedule.unit(task);
+      return kernel.attend(problem_of(unit), dropout, unit, scratch[thread]);
+    }
     const int64_t chunk_task = task - schedule.units();
     const SplitUnit& split = schedule.owner_of(chunk_task);
     const int32_t chunk =
         split.chunks.size() - 1 - static_cast<int32_t>(chunk_task - split.first_task);  // Widest first.
     float* partial = &partials[split.first_float + chunk * partial_floats(split.unit.rows(), problem.v.columns)];
-    kernel.attend_chunk(problem, dropout, split.unit, split.chunks.begin + chunk, scratch[thread], partial);
+    kernel.attend_chunk(problem_of(split.unit), dropout, split.unit, split.chunks.begin + chunk, scratch[thread],
+                        partial);
   });
   parallel_for(std::ssize(schedule.split_units()), schedule.threads(), interrupt, [&](int64_t task, int thread) {
     const SplitUnit& split = schedule.split_units()[task];
-    kernel.combine_chunks(problem, dropout, split.unit, scratch[thread], &partials[split.first_float]);
+    kernel.combine_chunks(problem_of(split.unit), dropout, split.unit, scratch[thread], &partials[split.first_float]);
   });
+}
+
+}  // namespace
+
+void forward(const Problem& problem, const Dropout& dropout, const Kernel& kernel, int available_threads,
+             Interrupt& interrupt) {
+  // Whatever can fail comes before the first write.
+  const SharedPrefixes prefixes(problem);
+  std::vector<Schedule> schedules;
+  for (const std::vector<Stretch>& round : prefixes.rounds()) schedules.emplace_back(problem, available_threads, round);
+  if (schedules.empty()) schedules.emplace_back(problem, available_threads);
+  const int threads = std::ranges::max_element(schedules, {}, &Schedule::threads)->threads();
+  const size_t floats = std::ranges::max_element(schedules, {}, &Schedule::partial_floats)->partial_floats();
+  const ScratchLoan<Scratch> scratch(threads, interrupt);
+  const auto partials = std::make_unique_for_overwrite<float[]>(floats);
+
+  for (const Schedule& schedule : schedules)
+    attend(problem, dropout, kernel, schedule, scratch, partials.get(), interrupt);
   clear_padding(problem);
-  if (!dropout.s_dmask.empty()) write_s_dmask(problem, dropout, kernel, schedule.threads(), interrupt);
+  if (!dropout.s_dmask.empty()) write_s_dmask(problem, dropout, kernel, threads, interrupt);
 }
 
 }  // namespace harken::cpu

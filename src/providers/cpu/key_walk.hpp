@@ -13,6 +13,8 @@
 
 namespace harken::cpu::HARKEN_ISA {
 
+inline constexpr Range kAllKeys{0, INT32_MAX};
+
 // What is out of line is flattened, so that this instruction set's object holds no copy of the core's readers for the
 // linker to share.
 class KeyWalk {
@@ -21,7 +23,7 @@ class KeyWalk {
 
   // Starts on the unit as it now is, and returns the numbers to walk: those that some row sees, of the keys in
   // `wanted`. With a list, the rows' `visible` become such numbers too.
-  Range start(QueryRow* rows, Range wanted = {0, INT32_MAX}) {
+  Range start(QueryRow* rows, Range wanted = kAllKeys) {
     rows_ = rows;
     wanted_ = intersection(is_band_ ? seen_by(rows, unit_.head_rows) : apply_ranges(rows), wanted);
     if (!problem_.indexed()) return numbers_ = wanted_;

@@ -16,6 +16,7 @@ struct QueryRow {
   float scale;  // On the product of load_query's operands with the stored keys.
   float slope;
   RowMask mask;
+  const Member* member;  // Null unless its unit has a stretch.
 
   template <typename Type>
   RowView<Type> in(const Rows& tensor, const Sequence& sequence) const {
@@ -72,26 +73,30 @@ class MaskPrefetcher {
 
 // Fills unit.rows() of them.
 inline void describe_rows(const Problem& problem, const Dropout& dropout, const Unit& unit, QueryRow* row) {
-  const Sequence& sequence = unit.sequence;
   const int32_t group = problem.group_size();
   for (int32_t kv_head = unit.kv_heads.begin; kv_head < unit.kv_heads.end; ++kv_head) {
+    const Member* member = unit.stretch != nullptr ? unit.stretch->members : nullptr;
     auto query = static_cast<int32_t>(unit.first_row / group);
-    auto member = static_cast<int32_t>(unit.first_row % group);
+    auto in_group = static_cast<int32_t>(unit.first_row % group);
     for (int32_t count = 0; count < unit.head_rows; ++count) {
-      const int32_t head = kv_head * group + member, position = sequence.position(query);
+      for (; member != nullptr && query >= member->sequence.q_len; ++member) query -= member->sequence.q_len;
+      const Sequence& sequence = member != nullptr ? member->sequence : unit.sequence;
+      const int32_t head = kv_head * group + in_group, position = sequence.position(query);
       *row++ = {query,
                 head,
                 position,
                 problem.window.visible(position, sequence.k_len),
                 problem.shared_score_scale(sequence.index, kv_head),
                 problem.alibi_slopes.data != nullptr ? head_value(problem.alibi_slopes, sequence.index, head) : 0,
-                dropout.active() ? RowMask(dropout, sequence.index, head, query) : RowMask()};
-      if (++member == group) member = 0, ++query;
+                dropout.active() ? RowMask(dropout, sequence.index, head, query) : RowMask(),
+                member};
+      if (++in_group == group) in_group = 0, ++query;
     }
   }
 }
 
-// In a band, later rows of a KV head never see further left, nor earlier ones further right.
+// In a band, later rows of a KV head never see further left, nor earlier ones further right. The rows of several
+// sequences are in no such order, but all see the whole of their stretch.
 inline Range seen_by(const QueryRow* first, int32_t count) {
   return {first->visible.begin, first[count - 1].visible.end};
 }

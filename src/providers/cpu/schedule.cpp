@@ -126,16 +126,31 @@ GradientSchedule schedule_mask_gradients(const Problem& problem, int available_t
 }
 
 Schedule::Schedule(const Problem& problem, int available_threads) : problem_(problem) {
-  double total = 0;
+  std::vector<Cut> uncut;
   for (int32_t index = 0; index < problem.sequences; ++index) {
-    const Sequence sequence = resolve_sequence(problem, index);
-    if (sequence.q_len > 0) total += problem.k.heads * cost_of(problem_, sequence, rows_of(sequence));
+    if (const Sequence sequence = resolve_sequence(problem, index); sequence.q_len > 0) uncut.push_back({sequence});
   }
+  plan(uncut, available_threads);
+}
+
+Schedule::Schedule(const Problem& problem, int available_threads, std::span<const Stretch> stretches)
+    : problem_(problem) {
+  std::vector<Cut> uncut;
+  for (const Stretch& stretch : stretches) {
+    Sequence lengths{.k_len = stretch.keys.size()};
+    for (const Member& member : std::span(stretch.members, stretch.count)) lengths.q_len += member.sequence.q_len;
+    const bool is_whole = stretch.is_last && !stretch.resumes;
+    uncut.push_back(is_whole ? Cut{stretch.members->sequence} : Cut{lengths, &stretch});
+  }
+  plan(uncut, available_threads);
+}
+
+void Schedule::plan(const std::vector<Cut>& uncut, int available_threads) {
+  double total = 0;
+  for (const Cut& cut : uncut) total += problem_.k.heads * cost_of(problem_, cut.sequence, rows_of(cut.sequence));
   threads_ = static_cast<int>(clamped<double>(total / kLeastCostOfAThread, 1, available_threads));
   const double share = threads_ == 1 ? INFINITY : total / (threads_ * kTasksPerThread);
-  for (int32_t index = 0; index < problem.sequences; ++index) {
-    if (const Sequence sequence = resolve_sequence(problem, index); sequence.q_len > 0) add(sequence, share);
-  }
+  for (const Cut& cut : uncut) add(cut, share);
   std::ranges::stable_sort(cuts_, std::greater{}, &Cut::cost);
   for (Cut& cut : cuts_) {
     cut.first_unit = units_;
@@ -170,21 +185,23 @@ Unit Schedule::unit_of(const Cut& cut, int64_t index) const {
   const int64_t block = blocks - 1 - index % blocks, row_in_run = block % blocks_of_a_run * cut.head_rows;
   const int64_t first_row = block / blocks_of_a_run * cut.run + row_in_run;
   const int64_t rows_left = smaller(cut.run - row_in_run, rows_of(cut.sequence) - first_row);
-  return {.sequence = cut.sequence,
+  return {.sequence = cut.stretch != nullptr ? cut.stretch->members->sequence : cut.sequence,
           .kv_heads = {head, head + smaller(cut.heads, problem_.k.heads - head)},
           .first_row = first_row,
           .head_rows = static_cast<int32_t>(smaller<int64_t>(cut.head_rows, rows_left)),
-          .narrow = cut.run <= kNarrowRows};
+          .narrow = cut.run <= kNarrowRows,
+          .stretch = cut.stretch};
 }
 
 // Makes units as large as `share` allows. A sequence of few rows is cut by keys first, which repeats no reading.
-void Schedule::add(const Sequence& sequence, double share) {
-  const int64_t rows = run_rows(problem_, sequence);
-  const Range chunks = Chunks::covering(numbers_in_use(problem_, sequence));
+void Schedule::add(Cut cut, double share) {
+  const Sequence& sequence = cut.sequence;
+  const int64_t rows = cut.run = run_rows(problem_, sequence);
+  const Range chunks =
+      cut.stretch != nullptr ? cut.stretch->chunks() : Chunks::covering(numbers_in_use(problem_, sequence));
   constexpr int32_t kMostSplitChunks = 160;  // About seven million keys. Each chunk holds a partial result.
   const bool splits = rows_of(sequence) <= kFewRows && chunks.size() > 1 && chunks.size() <= kMostSplitChunks;
   const double heads_in_share = share * (splits ? chunks.size() : 1) / cost_of(problem_, sequence, rows);
-  Cut cut{sequence, rows};
   const bool heads_share_keys = !problem_.indexed() || problem_.key_indices.heads_of_a_list == problem_.q.heads;
   if (rows <= kNarrowRows && heads_share_keys) {
     cut.heads = even_part(problem_.k.heads, smaller(heads_in_share, kFewRows / static_cast<double>(rows)), 1);

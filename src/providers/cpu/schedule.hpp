@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "providers/cpu/work.hpp"
@@ -20,6 +21,8 @@ struct SplitUnit {
 class Schedule {
  public:
   Schedule(const Problem& problem, int available_threads);
+  // Of one round of SharedPrefixes.
+  Schedule(const Problem& problem, int available_threads, std::span<const Stretch> stretches);
 
   // Fewer than are available if the call is too small to repay waking them.
   int threads() const { return threads_; }
@@ -35,9 +38,10 @@ class Schedule {
   size_t partial_floats() const { return partial_floats_; }
 
  private:
-  // One sequence's units.
+  // One sequence's units, or one stretch's.
   struct Cut {
-    Sequence sequence;
+    Sequence sequence;  // For a stretch only the lengths count: its queries and its keys.
+    const Stretch* stretch = nullptr;
     int64_t run = 1;        // Its run_rows.
     int32_t heads = 1;      // Of a unit.
     int32_t head_rows = 0;  // Likewise.
@@ -49,7 +53,8 @@ class Schedule {
   int64_t blocks_of(const Cut& cut) const;  // Into which a KV head's rows are cut.
   int64_t units_of(const Cut& cut) const;
   Unit unit_of(const Cut& cut, int64_t index) const;
-  void add(const Sequence& sequence, double share);
+  void plan(const std::vector<Cut>& uncut, int available_threads);
+  void add(Cut cut, double share);
   void split_by_keys(const Cut& cut, Range chunks);
 
   const Problem& problem_;

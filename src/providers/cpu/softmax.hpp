@@ -26,6 +26,19 @@ struct Partial {
     for (int32_t row = 0; row < rows; row += kLanes) store(largest + row, splat(-kLargestFloat));
   }
 
+  // A row by itself takes out.stride + 2 floats.
+  void save(int32_t row, float* to) const {
+    for (int64_t column = 0; column < out.stride; column += kLanes) store(to + column, load(out.row(row) + column));
+    to[out.stride] = largest[row];
+    to[out.stride + 1] = sum[row];
+  }
+
+  void restore(int32_t row, const float* from) const {
+    for (int64_t column = 0; column < out.stride; column += kLanes) store(out.row(row) + column, load(from + column));
+    largest[row] = from[out.stride];
+    sum[row] = from[out.stride + 1];
+  }
+
   void combine(const Partial& later) const {
     for (int32_t first = 0; first < rows; first += kLanes) {
       const Floats both = maximum(load(largest + first), load(later.largest + first));

@@ -37,14 +37,35 @@ using Chunks = Chunking<9, 3>;
   return joins_queries ? rows * clamped(sequence.q_len, 1, problem.index_block.queries) : rows;
 }
 
+// A sequence whose keys are taken in stretches, because it shares some with others (see prefixes.hpp).
+struct Member {
+  Sequence sequence;
+  int32_t first_key = 0;    // That it sees.
+  float* states = nullptr;  // state_floats() for each query and head.
+};
+
+// Some keys that these sequences have in the same pages. It begins and ends between tiles, or where a sequence does.
+struct Stretch {
+  const Member* members = nullptr;
+  int32_t count = 0;
+  Range keys;
+  bool resumes = false;  // Whether a member has keys before these.
+  bool is_last = false;  // Then it has one member, whose results it writes.
+
+  // A stretch leaves its last chunk open, so that is the next one's first, if only to be closed.
+  [[gnu::always_inline]] Range chunks() const { return Chunks::covering({keys.begin - (resumes ? 1 : 0), keys.end}); }
+};
+
 // The same rows of some KV heads of one sequence. Row r is head r % group_size of the group, at query r / group_size.
-// They lie within one run (see run_rows), so with key_indices they have one list.
+// They lie within one run (see run_rows), so with key_indices they have one list. In a stretch, the members' rows
+// lie end to end, and `sequence` is the first member's.
 struct Unit {
   Sequence sequence;
   Range kv_heads;
   int64_t first_row = 0;  // A multiple of kRowStep from its run's first.
   int32_t head_rows = 0;
-  bool narrow = false;  // The run has at most kNarrowRows rows.
+  bool narrow = false;               // The run has at most kNarrowRows rows.
+  const Stretch* stretch = nullptr;  // Null if it takes all the sequence's keys.
 
   int32_t rows() const { return kv_heads.size() * head_rows; }
 };
@@ -64,6 +85,11 @@ inline constexpr int32_t padded_columns(int32_t columns) { return (columns + 31)
 // The softmax of some rows over some keys: weighted sums of V, then the largest scores, then the sums of the weights.
 inline constexpr size_t partial_floats(int32_t rows, int32_t columns) {
   return static_cast<size_t>(padded_columns(rows)) * 2 + static_cast<size_t>(rows) * padded_columns(columns);
+}
+
+// What a row keeps between stretches: the partial of its closed chunks, and that of the open one.
+[[gnu::always_inline]] inline size_t state_floats(const Problem& problem) {
+  return 2 * (static_cast<size_t>(padded_columns(problem.v.columns)) + 2);
 }
 
 inline constexpr int kMostScoreTerms = kMaxKeyDim + kMaxValueDim;  // Those of q·k, and of qv·v.
