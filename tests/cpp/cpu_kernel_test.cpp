@@ -4,6 +4,7 @@
 
 #include "problems.hpp"
 #include "providers/cpu/passes.hpp"
+#include "providers/cpu/prefixes.hpp"
 #include "providers/cpu/schedule.hpp"
 
 namespace harken::cpu {
@@ -68,6 +69,35 @@ TEST_P(CpuKernel, EveryHeightOfBlock) {
   Lengths lengths{{0, 4}, {3, 0}, {60, 41}, {400, 12}};
   for (int32_t rows = 1; rows <= 18; ++rows) lengths.emplace_back(rows, 7 * rows + 10);
   expect_right_at_any_thread_count(paged(lengths, 1, 1, 8, 32, kCausal));
+}
+
+TEST_P(CpuKernel, EveryHeightOfBlockOverKeysThatAreReadInPlace) {
+  Lengths lengths;
+  for (int32_t rows = 1; rows <= 9; ++rows) lengths.emplace_back(rows, 17 * rows + 10);
+  expect_right_at_any_thread_count(paged(lengths, 2, 1, 64, 8, {100, 0}));
+}
+
+TEST_P(CpuKernel, SharedPrefixesChangeNoBit) {
+  const auto expect_same_bits = [&](Problem problem) {
+    const auto want = results_on(problem, 1);
+    problem.share_prefixes = true;
+    EXPECT_GT(SharedPrefixes(problem).rounds().size(), 2);
+    for (const int threads : {1, 64}) EXPECT_TRUE(results_on(problem, threads) == want) << threads << " threads";
+  };
+  // The first sequence has the most keys, and the others start with some of its pages.
+  Problem problem = paged({{1, 900}, {2, 640}, {9, 700}, {1, 880}, {1, 50}}, 2, 2, 32, 8, kCausal);
+  auto* table = static_cast<int32_t*>(const_cast<void*>(problem.k_table.data));
+  for (const auto& [sequence, keys] : Lengths{{1, 640}, {2, 300}, {3, 800}}) {
+    std::copy_n(table, keys / problem.k.rows, table + int64_t{sequence} * problem.table_width);
+  }
+  expect_same_bits(with_mask(problem, 70, HARKEN_FLOAT32));
+  problem.window = {700, 0};
+  expect_same_bits(with_every_option(problem));
+  // Sums that overflow are computed again.
+  for (int64_t index = 0; index < size_of(problem.v); ++index) {
+    reference::store(problem.v.data, dtype, index, dtype == HARKEN_FLOAT16 ? 6e4 : 3e38);
+  }
+  expect_same_bits(problem);
 }
 
 TEST_P(CpuKernel, HeadSizes) {

@@ -219,11 +219,15 @@ class Attention {
     });
 
     Prefetcher next_k(k_, ahead, 1), next_v(v_, ahead, 1);
+    // With few rows, there are few blocks to spread the next tile's prefetches over.
+    const int64_t blocks = divide_up(count, kBlockRows);
+    const int64_t k_share = divide_up(ahead.size() * k_.row_bytes(), blocks * (panels.size() / kPanel));
+    const int64_t v_share = divide_up(ahead.size() * v_.row_bytes(), blocks * (value_columns_ / kPanel));
     MaskPrefetcher own_mask(problem_, unit_.sequence, rows_ + first, count, tile_);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
       for_each_block([&](int block, int32_t row, int32_t rows) {
         if (!spans[block].contains(key)) return;
-        next_k.ask<kToSecondLevel>(kBurstBytes);
+        next_k.ask_far(k_share);
         own_mask();
         score(rows, first + row, key_panel(key), scores_.from(row, key), Idle{});
       });
@@ -234,7 +238,7 @@ class Attention {
       for_each_block([&](int block, int32_t row, int32_t rows) {
         if (seen[block].empty()) return;
         const Range steps = steps_of<Type>(seen[block]);
-        next_v.ask<kToSecondLevel>(kBurstBytes);
+        next_v.ask_far(v_share);
         with_rows(rows, [&]<int kRows>() {
           value_block<Type, kRows>(scores_.from(row, steps.begin), value_panel(column) + int64_t{steps.begin} * kPanel,
                                    steps.size(), factors_ + row, partial.out.from(first + row, column));

@@ -1,7 +1,6 @@
 // The products of a few rows with keys and values that are read where they lie. Their sums are those of product.hpp.
 //
-// Each takes a short run of keys, and gives every key a load instruction of its own. A loop over the keys would teach
-// the CPU their stride, and it would then spend the memory's time on the rows beyond the page.
+// Each takes a short run of keys, and asks for as many bytes of the next run as it reads.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +12,16 @@ namespace harken::cpu::HARKEN_ISA {
 
 // So many keys of all a unit's heads, and the next as many, about fill the first level of cache.
 inline constexpr int kRunKeys = smaller(kPanel, 16);
+
+// Unrolled, every key has a load instruction of its own. A loop teaches the CPU the keys' stride, which it follows past
+// the end of the page. Debug builds and narrower vectors keep their loops, as unrolled ones are slow to compile.
+#if defined(__AVX512F__) && defined(NDEBUG)
+inline constexpr int kRunUnrolling = kRunKeys;
+#define HARKEN_INLINE_IF_UNROLLED gnu::always_inline
+#else
+inline constexpr int kRunUnrolling = 1;
+#define HARKEN_INLINE_IF_UNROLLED gnu::noinline
+#endif
 
 // Whether a square of kLanes by kLanes words is a line of each key of a run. It then fits the registers, beside a
 // block's sums. FP8 gains nothing by that, as converting it takes the time.
@@ -83,6 +92,14 @@ template <typename Pointer>
   asm volatile("" : "+r"(pointer));
 }
 
+// Gives each word of kLanes rows a vector.
+[[HARKEN_INLINE_IF_UNROLLED]] inline void load_square(const std::byte* const* rows, int64_t offset,
+                                                      Floats (&words)[kLanes]) {
+#pragma GCC unroll 16
+  for (int key = 0; key < kLanes; ++key) words[key] = load(rows[key] + offset);
+  transpose_square(words);
+}
+
 // scores = scale · queries · keys, for kLanes keys whose rows are whole lines.
 template <typename Type, int kRows>
 [[gnu::noinline, gnu::flatten]] void score_in_place(QueriesInPlace queries, typename TileRows<Type>::Readable keys,
@@ -93,10 +110,8 @@ template <typename Type, int kRows>
   for (int64_t offset = keys.offset; offset < keys.offset + row_bytes; offset += kLineBytes) {
     forget(keys.rows);
     Floats words[kLanes];
-#pragma GCC unroll 16
-    for (int key = 0; key < kLanes; ++key) words[key] = load(keys.rows[key] + offset);
-    transpose_square(words);
-#pragma GCC unroll 16
+    load_square(keys.rows, offset, words);
+#pragma GCC unroll kRunUnrolling
     for (int word = 0; word < kLanes; ++word) {
       Floats numbers[kPerWord];
       Type::unpack(Words(words[word]), numbers);
@@ -126,7 +141,7 @@ template <typename Type, int kRows>
     block.for_each_row([=](int64_t row, Pair& sum) { sum = load_pair(sums + row * kPanel); });
     const auto right = unsorted_value_columns<Type>(values, column);
     if (steps == kRunSteps) {
-#pragma GCC unroll 4
+#pragma GCC unroll kRunUnrolling
       for (int first = 0; first < kRunSteps; first += kUnrolledSteps) {
         block.add_steps(weights, first, right, Paced<1>{prefetcher});
       }

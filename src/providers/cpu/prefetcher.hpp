@@ -44,6 +44,11 @@ class Prefetcher {
     return true;
   }
 
+  // For rows that are a whole tile's work away.
+  void ask_far(int64_t bytes) {
+    while (bytes > 0 && ask<kToSecondLevel>(kBurstBytes)) bytes -= kBurstBytes;
+  }
+
   void finish() {
     for (bool more = true; more;) more = ask(kBurstBytes);
   }

@@ -71,8 +71,8 @@ inline void transpose_quads(Floats (&x)[4]) {
   x[3] = shuffle(high01, high23, high_pairs);
 }
 
-// Transposes 16 x 16 words: first within the quads, and then the quads themselves.
-inline void transpose_square(Floats (&x)[kLanes]) {
+// Transposes kLanes x kLanes words: first within the quads, and then the quads themselves.
+[[gnu::always_inline]] inline void transpose_square(Floats (&x)[kLanes]) {
   const auto evens = [](int lane) { return (lane & ~3) * 2 + lane % 4; };
   const auto odds = [](int lane) { return (lane & ~3) * 2 + lane % 4 + 4; };
   constexpr int kQuads = kLanes / 4;
