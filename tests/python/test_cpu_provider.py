@@ -131,3 +131,22 @@ def test_values_at_both_ends_of_bfloat16(name, monkeypatch):
     assert mean([-200] * 128 + [0] * 128, [1e28] * 128 + [2.0**-100] * 128) == 2.0**-100
     largest = float(finfo(bfloat16).max)
     assert mean([0] + [-0.6875] * 63, [largest] * 64) == largest  # These weights round upwards.
+
+
+@pytest.mark.parametrize("option", ["key_ranges", "cache_leftpad", "window_size"])
+def test_requests_that_see_different_parts_of_a_prefix_share_it_with_the_same_bits(option):
+    generator = torch.Generator().manual_seed(0)
+    k, v, q = (torch.randn(*shape, 32, generator=generator) for shape in [(190, 16, 2)] * 2 + [(9, 2, 8)])
+    table = torch.cat([torch.arange(100).expand(9, -1), torch.arange(100, 190).view(9, 10)], 1)
+    lengths, firsts = 1760 - 17 * torch.arange(9), torch.tensor([0, 0, 0, 130, 130, 130, 600, 600, 1599])
+    options = {
+        "key_ranges": torch.stack([firsts, (lengths - firsts.flip(0) // 2).maximum(firsts + 1)], 1)[:, None],
+        "cache_leftpad": firsts,
+        "window_size": (1610, 0),
+    }
+    options["key_ranges"] = options["key_ranges"] + torch.arange(2)[:, None]
+    v[2, 0] = torch.nan  # Only some requests see it.
+    call = {"cache_seqlens": lengths, "block_table": table, option: options[option], "provider": "cpu"}
+    shared, apart = (harken.flash_attn_with_kvcache(q, k, v, **call, share_prefixes=x) for x in (True, False))
+    assert 0 < apart.isnan().any(-1).sum() < apart[..., 0].numel()
+    torch.testing.assert_close(shared, apart, rtol=0, atol=0, equal_nan=True)

@@ -1,6 +1,7 @@
 // Arithmetic on the vectors of the instruction set that this file is being compiled for.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <utility>
 
@@ -92,7 +93,7 @@ inline void transpose_quads(Floats (&x)[4]) {
     for (int width = 1; width < kQuads; width *= 2) {
       Floats dealt[kQuads];
 #pragma GCC unroll 2
-      for (int pair = 0; pair < kQuads / 2; ++pair) {
+      for (int64_t pair = 0; pair < kQuads / 2; ++pair) {
         dealt[pair] = shuffle(quads[2 * pair], quads[2 * pair + 1], evens);
         dealt[pair + kQuads / 2] = shuffle(quads[2 * pair], quads[2 * pair + 1], odds);
       }
