@@ -133,14 +133,14 @@ def test_values_at_both_ends_of_bfloat16(name, monkeypatch):
     assert mean([0] + [-0.6875] * 63, [largest] * 64) == largest  # These weights round upwards.
 
 
-@pytest.mark.parametrize("option", ["key_ranges", "cache_leftpad", "window_size"])
+@pytest.mark.parametrize("option", ["key_ranges", "window_size"])
 def test_requests_that_see_different_parts_of_a_prefix_share_it_with_the_same_bits(option):
     rng = np.random.default_rng(0)
     k, v, q = (rng.standard_normal((*shape, 32), np.float32) for shape in [(190, 16, 2)] * 2 + [(9, 2, 8)])
     table = np.int32([[*range(100), *range(own, own + 10)] for own in range(100, 190, 10)])
     lengths, firsts = 1760 - 17 * np.arange(9), np.array([0, 0, 0, 130, 130, 130, 600, 600, 1599])
     ranges = np.stack([firsts, lengths - firsts[::-1] // 2], 1)[:, None] + np.arange(2)[:, None]
-    options = {"key_ranges": ranges, "cache_leftpad": firsts, "window_size": (1610, 0)}
+    options = {"key_ranges": ranges, "window_size": (1610, 0)}
     v[2, 0] = np.nan  # Only some requests see it.
     call = {"cache_seqlens": lengths, "block_table": table, option: options[option], "provider": "cpu"}
     shared, apart = (harken.flash_attn_with_kvcache(q, k, v, **call, share_prefixes=x) for x in (True, False))

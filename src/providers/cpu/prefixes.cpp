@@ -37,9 +37,9 @@ Range shareable_keys(const Problem& problem, const Sequence& sequence) {
   return {divide_up(keys.begin, kTileKeys) * kTileKeys, keys.end / kTileKeys * kTileKeys};
 }
 
-// For sequences whose keys start in the same row of a page.
+// Of the tile at `key`.
 std::strong_ordering compare_pages(const Problem& problem, const Sequence& a, const Sequence& b, int32_t key) {
-  const Range columns = columns_holding(problem, {a.k_begin + key, a.k_begin + key + kTileKeys});
+  const Range columns = columns_holding(problem, {key, key + kTileKeys});
   const auto compare = [&](const Indices& table, const Rows& pool) {
     for (int32_t column = columns.begin; column < columns.end; ++column) {
       const auto order = resolve_page(table, pool, a.index, column) <=> resolve_page(table, pool, b.index, column);
@@ -53,7 +53,7 @@ std::strong_ordering compare_pages(const Problem& problem, const Sequence& a, co
 
 // Equal if they can share the tile at `key`. A block of rows has one scale, which descales are part of.
 std::strong_ordering compare_tiles(const Problem& problem, const Sequence& a, const Sequence& b, int32_t key) {
-  auto order = a.k_begin == b.k_begin ? compare_pages(problem, a, b, key) : a.k_begin <=> b.k_begin;
+  auto order = compare_pages(problem, a, b, key);
   for (int32_t head = 0; std::is_eq(order) && problem.fp8 != HARKEN_ABSENT && head < problem.k.heads; ++head) {
     order = std::bit_cast<uint32_t>(problem.shared_score_scale(a.index, head)) <=>
             std::bit_cast<uint32_t>(problem.shared_score_scale(b.index, head));
