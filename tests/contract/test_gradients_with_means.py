@@ -46,7 +46,9 @@ def test_options(trainer, options):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("layout", [dense, packed])
-@pytest.mark.parametrize("dims", [(64, 64), (59, 27), (96, 96), (128, 72), (256, 256), (512, 512), (64, 300)], ids=str)
+@pytest.mark.parametrize(
+    "dims", [(64, 64), (59, 27), (96, 96), (128, 72), (192, 128), (256, 256), (512, 512), (64, 300)], ids=str
+)
 def test_head_sizes(trainer, dims, layout):
     batch = with_means(random_batch(trainer, [(19, 500)] * 2, (2, 2), dims), 3)
     assert_as_good_as_plain(trainer, batch, layout(batch))
@@ -67,6 +69,13 @@ def test_dropout(trainer):
 )
 def test_long_rows_on_a_gpu(gpu_trainer, lengths, heads, causal, mean):
     batch = with_means(random_batch(gpu_trainer, [lengths], (heads, heads), causal=causal), mean)
+    assert_as_good_as_plain(gpu_trainer, batch, dense(batch))
+
+
+@pytest.mark.parametrize("mean", [2, 5])
+@pytest.mark.parametrize(("lengths", "causal"), [((64, 64), True), ((128, 8192), False), ((2048, 2048), True)], ids=str)
+def test_heads_whose_weights_are_rounded_early_on_a_gpu(gpu_trainer, lengths, causal, mean):
+    batch = with_means(random_batch(gpu_trainer, [lengths], (2, 2), (192, 128), causal=causal), mean)
     assert_as_good_as_plain(gpu_trainer, batch, dense(batch))
 
 

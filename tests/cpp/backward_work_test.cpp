@@ -38,19 +38,36 @@ int count_visible(const Problem& problem, int32_t row_tile, Range keys) {
   return count;
 }
 
+void check_band(const Problem& problem, const BackwardItem& item) {
+  const Range band = band_of(item, problem.window, kTiling);
+  for (int32_t own = 0; own < item.keys.size(); ++own) {
+    const Range queries = queries_seeing(item.sequence, problem.window, item.keys.begin + own);
+    EXPECT_EQ(larger(band.begin + own, 0), queries.begin);
+    EXPECT_EQ(smaller(band.end + own, problem.q.rows), queries.end);
+  }
+}
+
 // Returns the visible pairs that its steps cover.
 int check_item(const Problem& problem, const BackwardItem& item, std::map<int32_t, uint32_t>& semaphores) {
   int covered = 0;
+  check_band(problem, item);
+  const Range band = band_of(item, problem.window, kTiling);
+  const SharedSteps shared = shared_steps(item, problem.window, problem.group_size(), kTiling.rows);
   for (int32_t step = item.steps.begin; step < item.steps.end; ++step) {
     const int32_t row_tile = step / problem.group_size(), visible = count_visible(problem, row_tile, item.keys);
     const int32_t queries = smaller(problem.q.rows - row_tile * kTiling.rows, kTiling.rows);
     EXPECT_GT(visible, 0);
     EXPECT_EQ(item.unmasked.contains(step), visible == queries * kTiling.keys);
     EXPECT_EQ(tiles_adding_before(item, problem.window, row_tile * kTiling.rows, kTiling.keys), semaphores[step]++);
+    EXPECT_EQ(shared.is_first_in(step), count_visible(problem, row_tile, {0, item.keys.begin}) == 0);
+    EXPECT_EQ(shared.is_last_in(step), count_visible(problem, row_tile, {item.keys.end, problem.k.rows}) == 0);
     for (const Range keys : {Range{0, 2}, Range{2, 4}, Range{4, 6}}) {
       const Range own = {item.keys.begin + keys.begin, smaller(item.keys.begin + keys.end, item.keys.end)};
       EXPECT_EQ(steps_seeing(item, problem.window, problem.group_size(), keys, kTiling.rows).contains(step),
                 count_visible(problem, row_tile, own) > 0);
+      const bool sees_all = count_visible(problem, row_tile, own) == queries * keys.size();
+      const bool is_unmasked = steps_seeing_all(item, band, problem.group_size(), keys, kTiling.rows).contains(step);
+      EXPECT_TRUE(is_unmasked == sees_all || (sees_all && queries < kTiling.rows));
     }
     covered += visible;
   }
@@ -100,12 +117,24 @@ TEST(TileOrder, HasEveryHeadsTilesInAscendingOrder) {
   std::mt19937 random(2);
   for (int trial = 0; trial < 2000; ++trial) {
     const uint32_t heads = 1 + random() % 40, tiles = 1 + random() % 30;
-    const TileOrder order(heads, tiles, random() % 30, kTiling.blocks, trial % 2 == 0);
+    const TileOrder order(heads, tiles, random() % 30, kTiling.blocks, 1 + random() % 6, trial % 2 == 0);
     std::vector<uint32_t> next(heads);
     for (uint32_t index = 0; index < heads * tiles; ++index)
       ASSERT_EQ(order[index].row_tile, next.at(order[index].unit)++);
     ASSERT_THAT(next, testing::Each(tiles));
   }
+}
+
+TEST(TileOrder, SpacesTheTilesOfAHeadTheMoreTheShorterTheyAre) {
+  const auto spacing = [](int32_t tokens) {
+    return chain_spacing({.q_len = tokens, .k_len = tokens}, {}, 1, kTiling, false);
+  };
+  EXPECT_EQ(spacing(0), 1U);
+  EXPECT_EQ(spacing(400), 1U);
+  EXPECT_GT(spacing(7), spacing(15));
+  const TileOrder order(100, 3, 0, kTiling.blocks, 5, false);
+  EXPECT_EQ(order[5].unit, 0U);
+  EXPECT_EQ(order[5].row_tile, 1U);
 }
 
 TEST(CountParts, CutsOnlyLongTilesThatAreTooFew) {
@@ -120,6 +149,20 @@ TEST(CountParts, CutsOnlyLongTilesThatAreTooFew) {
   EXPECT_EQ(parts(4000, 12), 10);
   EXPECT_EQ(parts(40, 12), 1);
   EXPECT_EQ(parts(0, 0), 1);
+}
+
+TEST(Chains, AreForQueriesThatSeeFewKeyTiles) {
+  const auto chains = [](int32_t tokens, Window window) {
+    Problem problem;
+    problem.sequences = 1;
+    problem.q = problem.k = {.pages = 1, .rows = tokens, .heads = 1};
+    problem.window = window;
+    return is_worth_chaining(problem, {.rows = 4, .keys = 6, .blocks = 10, .longest_chain = 32});
+  };
+  EXPECT_TRUE(chains(100, {}));
+  EXPECT_FALSE(chains(300, {}));
+  EXPECT_TRUE(chains(300, {.right = 0}));
+  EXPECT_TRUE(chains(30'000, {.left = 50, .right = 0}));
 }
 
 TEST(TileSlots, GiveEachTileASlotThatLeadsBackToIt) {

@@ -22,41 +22,54 @@ struct Piece {
 template <typename Element>
 class PieceTensor {
  public:
+  using Bits = gpu::Pack<gpu::Element<Element::value>>;
+
   explicit PieceTensor(const Rows& rows) : rows(rows), aligned_(is_aligned(rows)) {}
 
-  HARKEN_DEVICE Piece read(gpu::HeadRow place, int column) const {
+  HARKEN_DEVICE bool aligned() const { return aligned_; }
+
+  // With kWhole, the rows are aligned and the piece lies inside. No branch then keeps several loads from overlapping.
+  template <bool kWhole = false>
+  HARKEN_DEVICE Bits load(gpu::HeadRow place, int column) const {
     Bits bits = {};
     const uint16_t* from = address(place, column);
-    if (aligned_ && column < rows.columns) bits = *reinterpret_cast<const Bits*>(from);
-    Piece piece;
+    if (kWhole || (aligned_ && column < rows.columns)) bits = *reinterpret_cast<const Bits*>(from);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!aligned_ && column + i < rows.columns) bits.bits[i] = from[i * rows.column_stride];
+      if (!kWhole && !aligned_ && column + i < rows.columns) bits.bits[i] = from[i * rows.column_stride];
     }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) piece.values[i] = bits.get(i);
-    return piece;
+    return bits;
   }
 
   // For `out`, whose remainder may be null.
-  HARKEN_DEVICE Piece read_refined(const uint8_t* remainder, gpu::HeadRow place, int column) const {
+  template <bool kWhole = false>
+  HARKEN_DEVICE uint64_t load_remainder(const uint8_t* remainder, gpu::HeadRow place, int column) const {
     uint64_t bytes = 0;
-    if (remainder != nullptr && column < rows.columns) {
+    if (remainder != nullptr && (kWhole || column < rows.columns)) {
       remainder += rows.contiguous_offset(place.page, place.row, place.head) + column;
-      if (aligned_) bytes = *reinterpret_cast<const uint64_t*>(remainder);
+      if (kWhole || aligned_) bytes = *reinterpret_cast<const uint64_t*>(remainder);
 #pragma unroll 1
-      for (int i = 0; !aligned_ && i < smaller(rows.columns - column, 8); ++i) bytes |= uint64_t{remainder[i]} << 8 * i;
+      for (int i = 0; !kWhole && !aligned_ && i < smaller(rows.columns - column, 8); ++i)
+        bytes |= uint64_t{remainder[i]} << 8 * i;
     }
-    Piece piece = read(place, column);
-    if (remainder == nullptr) return piece;
+    return bytes;
+  }
+
+  static HARKEN_DEVICE Piece refined(const Bits& bits, uint64_t remainder, bool has_remainder) {
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) piece.values[i] = bits.get(i);
+    if (!has_remainder) return piece;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const auto byte = static_cast<uint32_t>(bytes >> 8 * i);
+      const auto byte = static_cast<uint32_t>(remainder >> 8 * i);
       piece.values[i] =
           __uint_as_float(with_remainder(__float_as_uint(piece.values[i]), byte, remainder_window<Element::value>()));
     }
     return piece;
   }
+
+  HARKEN_DEVICE Piece read(gpu::HeadRow place, int column) const { return refined(load(place, column), 0, false); }
 
   HARKEN_DEVICE void write(gpu::HeadRow place, int column, const Piece& piece) const {
     Bits bits;
@@ -80,8 +93,6 @@ class PieceTensor {
   Rows rows;
 
  private:
-  using Bits = gpu::Pack<gpu::Element<Element::value>>;
-
   HARKEN_DEVICE uint16_t* address(gpu::HeadRow place, int column) const {
     return static_cast<uint16_t*>(rows.data) + rows.offset(place.page, place.row, place.head) +
            column * rows.column_stride;
@@ -114,14 +125,6 @@ HARKEN_DEVICE void for_warps(int64_t count, Body body) {
 
 inline int64_t blocks_for_warps(int64_t count) {
   return clamped<int64_t>(divide_up<int64_t>(count, kPassWarps), 1, 1 << 16);
-}
-
-// For a team of at most a warp.
-HARKEN_DEVICE float sum_over_team(const Rows& rows, float value) {
-  const int size = 1 << team_shift(rows);
-  const unsigned team = kAllLanes >> (32 - size) << (lane_index() & -size);
-  for (int step = 1; step < size; step *= 2) value += __shfl_xor_sync(team, value, step);
-  return value;
 }
 
 inline int64_t blocks_for(const Rows& rows) {

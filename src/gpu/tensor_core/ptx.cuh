@@ -196,6 +196,12 @@ HARKEN_DEVICE uint32_t load_shared(uint32_t from) {
   return value;
 }
 
+HARKEN_DEVICE float2 load_shared_8(uint32_t from) {
+  float2 value;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(from) : "memory");
+  return value;
+}
+
 HARKEN_DEVICE uint4 load_shared_16(uint32_t from) {
   uint4 value;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -157,6 +157,17 @@ HARKEN_DEVICE void add_in_bulk(float* to, uint32_t from, uint32_t bytes) {
                : "memory");
 }
 
+HARKEN_DEVICE void store_in_bulk(void* to, uint32_t from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+               : "memory");
+}
+
+HARKEN_DEVICE void load_in_bulk(uint32_t to, const void* from, uint32_t bytes, const Barrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(full.address())
+               : "memory");
+}
+
 HARKEN_DEVICE void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -191,27 +191,33 @@ inline constexpr Policies kLargeHeadFp8Jobs =
 
 struct BackwardShape {
   int head_dim;
+  int head_dim_v;
   int consumers;
+  int longest_chain;  // The busier the additions to dq keep L2, the more its semaphores cost.
 
-  // One consumer's registers cannot hold dk and dv of a larger head.
-  constexpr bool shares_keys() const { return head_dim > 128; }
+  // One consumer's registers cannot hold dk and dv of larger heads.
+  constexpr bool shares_keys() const { return head_dim + head_dim_v > 320; }
   constexpr int keys() const { return shares_keys() ? kConsumerRows : consumers * kConsumerRows; }
 };
 
 inline constexpr std::array kBackwardShapes = {
-    BackwardShape{64, 3},
+    BackwardShape{64, 64, 3, 32},
 #ifndef HARKEN_SMOKE
-    BackwardShape{128, 2},
+    BackwardShape{128, 128, 2, 32},
+    BackwardShape{192, 128, 2, 24},
 #endif
-    BackwardShape{256, 2},
+    BackwardShape{256, 256, 2, 12},
 };
 
 // The general instance takes every call. In it, those with only masks and a scale would be much slower.
 enum class BackwardInstance { kPlain, kListed, kGeneral };
 
-// A third consumer would leave the general kernel too few registers, and a list of steps has flags for two.
+// A third consumer, or heads of 192 with keys of their own, would leave the other instances too few registers.
 constexpr BackwardShape backward_shape_of(size_t index, bool is_plain) {
-  return {kBackwardShapes[index].head_dim, is_plain ? kBackwardShapes[index].consumers : 2};
+  BackwardShape shape = kBackwardShapes[index];
+  if (is_plain) return shape;
+  shape.consumers = 2;
+  return shape.head_dim > 128 ? kBackwardShapes.back() : shape;
 }
 
 }  // namespace harken::tensor_core::hopper

@@ -151,14 +151,15 @@ class HopperProvider final : public TensorCoreProvider {
     const bool general = needs_general_backward(backward.problem, backward.dropout);
     with_element(backward.problem.dtype, [&](auto type) {
       const auto launch = general ? hopper::launch_backward<type, true> : hopper::launch_backward<type, false>;
-      launch(choose_backward_shape(kBackwardShapes, backward.problem), BackwardParams(backward), stream);
+      launch(choose_shape(kBackwardShapes, backward.problem), BackwardParams(backward), stream);
     });
   }
 
   BackwardTiling backward_tiling(const Problem& problem, bool general) const override {
     const BackwardShape shape =
-        backward_shape_of(choose_backward_shape(kBackwardShapes, problem), !general && !needs_step_lists(problem));
-    return {kConsumerRows, shape.keys(), gpu::gpus()[problem.device.index].multiprocessors};
+        backward_shape_of(choose_shape(kBackwardShapes, problem), !general && !needs_step_lists(problem));
+    return {kConsumerRows, shape.keys(), gpu::gpus()[problem.device.index].multiprocessors, SumOrder::kRows,
+            needs_step_lists(problem) ? 0 : shape.longest_chain};
   }
 };
 

@@ -34,11 +34,13 @@ HARKEN_DEVICE void pin(uint32_t (&values)[kCount]) {
 // clang-format off
 #define HARKEN_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define HARKEN_VALUES_16 HARKEN_8(0)
 #define HARKEN_VALUES_64 HARKEN_8(0), HARKEN_8(8), HARKEN_8(16), HARKEN_8(24)
 #define HARKEN_VALUES_96 HARKEN_VALUES_64, HARKEN_8(32), HARKEN_8(40)
 #define HARKEN_VALUES_128 HARKEN_VALUES_96, HARKEN_8(48), HARKEN_8(56)
 #define HARKEN_VALUES_192 HARKEN_VALUES_128, HARKEN_8(64), HARKEN_8(72), HARKEN_8(80), HARKEN_8(88)
 #define HARKEN_VALUES_256 HARKEN_VALUES_192, HARKEN_8(96), HARKEN_8(104), HARKEN_8(112), HARKEN_8(120)
+#define HARKEN_NAMES_16 "%6,%7,%8,%9,%10,%11,%12,%13"
 #define HARKEN_NAMES_64 "%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21" \
                          ",%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37"
 #define HARKEN_NAMES_96 HARKEN_NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53"
@@ -83,6 +85,7 @@ enum class Form {
 };
 
 // d = a * b, plus d if `add`.
+HARKEN_DEFINE_WGMMA(16)
 HARKEN_DEFINE_WGMMA(64)
 HARKEN_DEFINE_WGMMA(96)
 HARKEN_DEFINE_WGMMA(128)

@@ -1,5 +1,5 @@
-// What comes after the backward kernel: it rounds the sums into the gradients, zeroes those of the keys that are not in
-// use, and sums the sinks' gradient. After a bad length every gradient is NaN.
+// What comes after the backward kernel: it rounds the sums that are left into the gradients, zeroes the rows that no
+// item wrote, and sums the sinks' gradient. After a bad length every gradient is NaN.
 #include "gpu/tensor_core/backward/params.hpp"
 #include "gpu/tensor_core/pieces.cuh"
 
@@ -32,10 +32,56 @@ HARKEN_DEVICE bool is_in_use(const Backward& backward, gpu::HeadRow key) {
          lists.tiles[lists.list_of({sequence.index, key.head, lists.key_tiles.tile_of(own)})].keys.contains(own);
 }
 
-// `factor` is 1, or NaN.
+HARKEN_DEVICE bool sees_keys(const Problem& problem, gpu::HeadRow query) {
+  if (problem.sequences == 0) return false;
+  const Sequence sequence = resolve_sequence(
+      problem, problem.packed() ? sequence_at(problem.cu_seqlens_q, problem.sequences, query.row) : query.page);
+  const int32_t own = query.row - sequence.q_begin;
+  return Range{0, sequence.q_len}.contains(own) &&
+         !problem.window.visible(sequence.position(own), sequence.k_len).empty();
+}
+
+// A block tests this many tokens at once.
+constexpr int kRunTokens = 32;
+
+HARKEN_HOST_DEVICE int64_t count_runs(const Rows& rows) {
+  return divide_up<int64_t>(int64_t{rows.pages} * rows.rows, kRunTokens);
+}
+
+// Zeroes all heads of the tokens that the main kernel has not written. `factor` is 1, or NaN to overwrite every token.
+template <typename Element, typename Test>
+__device__ void fill_other_tokens(const PieceTensor<Element>& gradient, float factor, Test is_written) {
+  const Rows& rows = gradient.rows;
+  const int shift = team_shift(rows);
+#pragma unroll 1
+  for (int64_t run = blockIdx.x; run < count_runs(rows); run += gridDim.x) {
+    const int64_t token = run * kRunTokens + lane_index();
+    const gpu::HeadRow own = {static_cast<int32_t>(token / rows.rows), static_cast<int32_t>(token % rows.rows), 0};
+    uint32_t others = __ballot_sync(kAllLanes, own.page < rows.pages && !(factor == 1 && is_written(own)));
+    for (; others != 0; others &= others - 1) {
+      const int lane = __ffs(others) - 1;
+      gpu::HeadRow place = {__shfl_sync(kAllLanes, own.page, lane), __shfl_sync(kAllLanes, own.row, lane), 0};
+#pragma unroll 1
+      for (place.head = threadIdx.x >> shift; place.head < rows.heads; place.head += kPassThreads >> shift)
+        gradient.write(place, (threadIdx.x & ((1 << shift) - 1)) * 8, scaled({}, factor));
+    }
+  }
+}
+
+HARKEN_HOST_DEVICE bool has_dense_gaps(const Backward& backward) {
+  return !is_covered(dense_sequence(backward.problem, 0), backward.tile_window());
+}
+
+// Whether dk and dv need a look at each of their pieces.
+HARKEN_HOST_DEVICE bool passes_over_keys(const Backward& backward) {
+  return backward.dk_sums.data != nullptr || backward.lists.given();
+}
+
 template <typename Element>
 __device__ void finish_keys(const Backward& backward, const PieceTensor<Element>& gradient, const Rows& sums,
                             float factor) {
+  if (!passes_over_keys(backward))
+    return fill_other_tokens(gradient, factor, [&](gpu::HeadRow key) { return is_in_use(backward, key); });
   for_pieces(gradient.rows, [&](gpu::HeadRow place, int column) {
     const bool has_items = factor == 1 && is_in_use(backward, place);
     if ((has_items && sums.data == nullptr) || column >= gradient.rows.columns) return;
@@ -46,6 +92,23 @@ __device__ void finish_keys(const Backward& backward, const PieceTensor<Element>
       add_piece(sum, static_cast<const float*>(sums.data) + sums.offset(page, place.row, place.head) + column);
     }
     gradient.write(place, column, scaled(sum, factor));
+  });
+}
+
+template <typename Element>
+__device__ void round_dq(const Backward& backward, const PieceTensor<Element>& dq, float factor) {
+  Rows by_heads = dq.rows;  // Neighbouring teams take neighbouring rows, as the sums lie.
+  by_heads.rows = dq.rows.heads;
+  by_heads.heads = dq.rows.rows;
+  for_pieces(by_heads, [&](gpu::HeadRow swapped, int column) {
+    if (column >= dq.rows.columns) return;
+    const gpu::HeadRow place = {swapped.page, swapped.head, swapped.row};
+    const size_t row = static_cast<size_t>(place.page) * dq.rows.rows + place.row;
+    Piece sum;
+    add_piece(sum, backward.dq_sum(place.head, column / kSlabColumns, 0) + (backward.tiling.order == SumOrder::kRows
+                                                                                ? row_order(row, column / 8 % 8)
+                                                                                : fragment_order(row, column / 8 % 8)));
+    dq.write(place, column, scaled(sum, backward.problem.scale * factor));
   });
 }
 
@@ -85,22 +148,13 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     const float sum = sum_sink_gradient<Element>(backward, static_cast<int32_t>(head));
     if (threadIdx.x == 0) gradients.dsink[head * gradients.dsink_stride] = sum * factor;
   }
-  Rows by_heads = dq.rows;  // Neighbouring teams take neighbouring rows, as the sums lie.
-  by_heads.rows = dq.rows.heads;
-  by_heads.heads = dq.rows.rows;
-  for_pieces(by_heads, [&](gpu::HeadRow swapped, int column) {
-    if (column >= dq.rows.columns) return;
-    const gpu::HeadRow place = {swapped.page, swapped.head, swapped.row};
-    const size_t row = static_cast<size_t>(place.page) * dq.rows.rows + place.row;
-    Piece sum;
-    add_piece(sum, backward.dq_sum(place.head, column / kSlabColumns, 0) + (backward.tiling.order == SumOrder::kRows
-                                                                                ? row_order(row, column / 8 % 8)
-                                                                                : fragment_order(row, column / 8 % 8)));
-    dq.write(place, column, scaled(sum, problem.scale * factor));
-  });
-  const bool uses_all_keys = !problem.ragged() && backward.counters->cuts_tiles == 0 &&
-                             dense_sequence(problem, 0).keys_in_use(backward.tile_window()).size() == dk.rows.rows;
-  if (uses_all_keys && backward.dk_sums.data == nullptr) return;
+  const bool has_gaps = problem.ragged() ? backward.counters->has_gaps != 0 || factor != 1 : has_dense_gaps(backward);
+  if (!backward.chains_dq) {
+    round_dq(backward, dq, factor);
+  } else if (has_gaps) {
+    fill_other_tokens(dq, factor, [&](gpu::HeadRow query) { return sees_keys(problem, query); });
+  }
+  if (!has_gaps && backward.counters->cuts_tiles == 0 && backward.dk_sums.data == nullptr) return;
   finish_keys(backward, dk, backward.dk_sums, factor);
   finish_keys(backward, dv, backward.dv_sums, factor);
 }
@@ -109,10 +163,18 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
 
 void finish_backward(const Backward& backward, void* stream) {
   const Gradients& gradients = backward.gradients;
+  if (backward.chains_dq && !passes_over_keys(backward) && gradients.dsink == nullptr && !backward.problem.ragged() &&
+      !has_dense_gaps(backward)) {
+    return;
+  }
   with_element(backward.problem.dtype, [&]<typename Element>(Element) {
     using Pieces = PieceTensor<Element>;
-    gpu::launch(finish<Element>, larger(blocks_for(gradients.dq), blocks_for(gradients.dk)), kPassThreads, stream,
-                backward, Pieces(gradients.dq), Pieces(gradients.dk), Pieces(gradients.dv));
+    const auto blocks = [](const Rows& rows, bool passes) {
+      return passes ? blocks_for(rows) : smaller(count_runs(rows) + rows.heads, blocks_for(rows));
+    };
+    gpu::launch(finish<Element>,
+                larger(blocks(gradients.dq, !backward.chains_dq), blocks(gradients.dk, passes_over_keys(backward))),
+                kPassThreads, stream, backward, Pieces(gradients.dq), Pieces(gradients.dk), Pieces(gradients.dv));
   });
 }
 

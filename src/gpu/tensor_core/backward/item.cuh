@@ -28,8 +28,8 @@ HARKEN_DEVICE BackwardItem draw_item(const Backward& backward) {
   } else {
     const Window window = has_lists<Config>(backward) ? Window{} : problem.window;
     const uint32_t heads = problem.k.heads, tiles = count_key_tiles(dense_sequence(problem, 0), window, Config::kKeys);
-    const Place place =
-        TileOrder(problem.sequences * heads, tiles, 0, gridDim.x, backward.semaphores != nullptr)[index];
+    const Place place = TileOrder(problem.sequences * heads, tiles, 0, gridDim.x, backward.dense_spacing,
+                                  backward.gradients.deterministic)[index];
     tile = {static_cast<int32_t>(place.unit / heads), static_cast<int32_t>(place.unit % heads),
             static_cast<int32_t>(place.row_tile)};
   }
@@ -56,6 +56,11 @@ HARKEN_DEVICE FlaggedStep step_at(const Backward& backward, const BackwardItem& 
   return {index, item.unmasked.contains(index) ? 0 : FlaggedStep::for_all(kBounded)};
 }
 
+HARKEN_DEVICE void wait_for_count(const uint32_t* semaphore, uint32_t count) {
+  while (load_acquire(semaphore) < count) {
+  }
+}
+
 template <typename Config>
 struct Step : FlaggedStep, StepRows<Config::kRows> {
   HARKEN_DEVICE Step(const Backward& backward, const BackwardItem& item, int32_t index)
@@ -63,17 +68,23 @@ struct Step : FlaggedStep, StepRows<Config::kRows> {
         StepRows<Config::kRows>(backward, item, step),
         index(index) {}
 
-  // By one thread, in a deterministic pass: waits until the earlier key tiles have added to these rows of dq. Call
-  // release_semaphore once this one's additions are complete.
-  HARKEN_DEVICE uint32_t* acquire_semaphore(const Backward& backward, const BackwardItem& item, int half) const {
-    uint32_t* semaphore =
-        backward.semaphore(item.sequence, this->head, this->first_query / Config::kRows, Config::kRows) + half;
-    const uint32_t own = has_lists<Config>(backward)
-                             ? backward.lists.turns[backward.lists.entry_of(item, index)]
-                             : tiles_adding_before(item, backward.problem.window, this->first_query, Config::kKeys);
-    while (load_acquire(semaphore) != own) {
-    }
-    return semaphore;
+  HARKEN_DEVICE uint32_t* semaphore(const Backward& backward, const BackwardItem& item, int piece) const {
+    return backward.semaphore(item.sequence, this->head, this->first_query / Config::kRows, Config::kRows) + piece;
+  }
+
+  // How many earlier key tiles add to these rows of dq.
+  HARKEN_DEVICE uint32_t turn(const Backward& backward, const BackwardItem& item) const {
+    return has_lists<Config>(backward)
+               ? backward.lists.turns[backward.lists.entry_of(item, index)]
+               : tiles_adding_before(item, backward.problem.window, this->first_query, Config::kKeys);
+  }
+
+  // By one thread, in a deterministic pass: waits until they all have. Call release_semaphore once this one's additions
+  // are complete.
+  HARKEN_DEVICE uint32_t* acquire_semaphore(const Backward& backward, const BackwardItem& item, int piece) const {
+    uint32_t* own = semaphore(backward, item, piece);
+    wait_for_count(own, turn(backward, item));
+    return own;
   }
 
   int32_t index;
@@ -110,6 +121,25 @@ HARKEN_DEVICE void add_stored(const Rows& gradient, const Rows& sums, const Back
   __syncwarp();  // Lanes store each other's columns.
 }
 
+// Rounds one of the two rows that a lane has of a warp's fragment. `start` is that of the row in memory, `columns` its
+// length, or zero to write nothing, and the fragment starts at `column`.
+template <typename Element, int kValues>
+HARKEN_DEVICE void store_fragment_row(uint16_t* start, int columns, int column, int row,
+                                      const float (&values)[kValues]) {
+  // Neighbouring lanes swap pairs, so that a row's four lanes write a whole sector.
+  const int lane = lane_index();
+  const bool odd = lane % 2 == 1;
+  const int first = column + lane % 2 * 8 + lane / 2 % 2 * 4, left_over = columns - first;
+  uint16_t* to = start + first;
+#pragma unroll
+  for (int matrix = 0; matrix < kValues / 4; matrix += 2) {
+    const float* own = values + 4 * matrix + 2 * row;
+    const uint32_t left = pack<Element>(own[0], own[1]), right = pack<Element>(own[4], own[5]);
+    const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+    store_global_8_if(8 * matrix < left_over, to + 8 * matrix, {odd ? other : left, odd ? right : other});
+  }
+}
+
 // A warp's 16 keys of dk or else dv, from `column` on. `key` is this lane's first in the item's tile.
 template <typename Element, int kValues>
 HARKEN_DEVICE void store_key_gradient(const Backward& backward, const BackwardItem& item, bool is_dk, int key,
@@ -136,18 +166,9 @@ HARKEN_DEVICE void store_key_gradient(const Backward& backward, const BackwardIt
       }
       continue;
     }
-    // Neighbouring lanes swap pairs, so that a row's four lanes write a whole sector.
-    const bool odd = lane % 2 == 1;
-    const int first = column + lane % 2 * 8 + lane / 2 % 2 * 4, columns = live ? gradient.columns - first : 0;
-    uint16_t* to =
-        static_cast<uint16_t*>(gradient.data) + gradient.offset(item.sequence.k_page, own_row, item.kv_head) + first;
-#pragma unroll
-    for (int matrix = 0; matrix < kValues / 4; matrix += 2) {
-      const uint32_t left = pack<Element>(at(matrix, 0), at(matrix, 1));
-      const uint32_t right = pack<Element>(at(matrix + 1, 0), at(matrix + 1, 1));
-      const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-      if (8 * matrix < columns) *reinterpret_cast<uint2*>(to + 8 * matrix) = {odd ? other : left, odd ? right : other};
-    }
+    store_fragment_row<Element>(
+        static_cast<uint16_t*>(gradient.data) + gradient.offset(item.sequence.k_page, own_row, item.kv_head),
+        live ? gradient.columns : 0, column, row, values);
   }
 }
 

@@ -66,6 +66,7 @@ Backward::Backward(const Problem& problem, const Dropout& dropout, const Gradien
       dq_slabs(divide_up(problem.q.columns, kSlabColumns)),
       query_rows(divide_up<size_t>(static_cast<size_t>(problem.q.pages) * problem.q.rows, 8) * 8),
       semaphores_per_head(query_rows / tiling.rows + problem.sequences + 1),
+      chains_dq(parts == 1 && is_aligned(gradients.dq) && is_worth_chaining(problem, tiling)),
       bias_scale(1 / scoring.scale) {
   const size_t heads = problem.q.heads, kv_heads = problem.k.heads;
   const bool has_scores = !problem.q.empty() && !problem.k.empty();
@@ -74,9 +75,12 @@ Backward::Backward(const Problem& problem, const Dropout& dropout, const Gradien
     mask_gradient = MaskGradientPlan(problem, gradients.dattn_mask, tiling.blocks);
   const size_t entries = lists.count() * lists.capacity;
 
+  dense_spacing = spacing_of(dense_sequence(problem, 0));
+
   Allotter memory(workspace);
   dq_sums = memory.take<float>(heads * dq_slabs * query_rows * kSlabColumns);
-  if (gradients.deterministic) semaphores = memory.take<uint32_t>(2 * heads * semaphores_per_head);
+  if (gradients.deterministic || chains_dq)
+    semaphores = memory.take<uint32_t>(kMostDqPieces * heads * semaphores_per_head);
   if (gradients.deterministic)
     lists.turns_given = memory.take<uint32_t>(lists.runs.count() * lists.kv_heads * lists.places_of_a_run);
   if (problem.indexed()) lists.entries = memory.take<uint32_t>(entries);

@@ -32,12 +32,21 @@ inline bool needs_step_lists(const Problem& problem) {
   return (problem.key_ranges.given || problem.attn_mask.given() || problem.indexed()) && !walks_key_lists(problem);
 }
 
+inline constexpr int kMostDqPieces = 3;
+
 struct Counters {
   uint32_t tiles;
   uint32_t items_drawn;
   uint32_t has_fault;
   uint32_t cuts_tiles;  // Whether an item with a list of steps leaves out some of its tile's keys.
+  uint32_t has_gaps;    // Whether a ragged batch has some query or key in no item.
 };
+
+// Whether each of a sequence's queries sees a key, and each of its keys is seen.
+HARKEN_HOST_DEVICE bool is_covered(const Sequence& sequence, const Window& window) {
+  return sequence.keys_in_use(window).size() == sequence.k_len &&
+         (sequence.q_len == 0 || !window.visible(sequence.position(0), sequence.k_len).empty());
+}
 
 struct Backward {
   // Without a workspace, only workspace_bytes means anything.
@@ -61,11 +70,18 @@ struct Backward {
     return dq_sums + ((static_cast<size_t>(head) * dq_slabs + slab) * query_rows + row) * kSlabColumns;
   }
 
-  // A deterministic pass's count of the key tiles that have added to a row tile of dq, for each half of its columns.
+  // Counts of the key tiles that have added to a row tile of dq, for each piece of its columns.
   HARKEN_HOST_DEVICE uint32_t* semaphore(const Sequence& sequence, uint32_t head, int32_t row_tile,
                                          int tile_rows) const {
-    return semaphores + 2 * (head * semaphores_per_head + row_of(sequence, 0) / tile_rows + sequence.index + row_tile);
+    return semaphores +
+           kMostDqPieces * (head * semaphores_per_head + row_of(sequence, 0) / tile_rows + sequence.index + row_tile);
   }
+
+  HARKEN_HOST_DEVICE uint32_t spacing_of(const Sequence& sequence) const {
+    return chains_dq ? chain_spacing(sequence, problem.window, group.divisor(), tiling, dq_slabs == 1) : 1;
+  }
+
+  HARKEN_HOST_DEVICE void* first_zero() const { return chains_dq ? static_cast<void*>(semaphores) : dq_sums; }
 
   Problem problem;  // Its q, k and v, and dout, are copies in the workspace if the caller's cannot be loaded in place.
   Gradients gradients;
@@ -78,10 +94,14 @@ struct Backward {
   int32_t dq_slabs;
   size_t query_rows;  // Rounded up to a multiple of eight.
   size_t semaphores_per_head;
+  // Of the key tiles that a row tile sees, the first then stores its share of dq, and the last adds the sum to its own
+  // and writes dq itself. So the sums are neither cleared before the main kernel nor rounded after it.
+  bool chains_dq;
+  uint32_t dense_spacing = 1;  // For TileOrder, unless the batch is ragged.
 
-  // The rest is workspace. What lies from dq_sums to the counters starts as zeros.
+  // The rest is workspace. What lies from first_zero() to the counters starts as zeros.
   float* dq_sums = nullptr;
-  uint32_t* semaphores = nullptr;  // Null unless deterministic.
+  uint32_t* semaphores = nullptr;  // Null unless deterministic or chained.
   Counters* counters = nullptr;
   float* stats = nullptr;
   KeyTile* tiles = nullptr;  // In order, for a ragged batch.

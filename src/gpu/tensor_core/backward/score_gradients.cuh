@@ -45,12 +45,11 @@ struct alignas(16) StepStats {
   float values[kStats][kQueries];
 };
 
-// Sixteen keys against a step's queries.
-template <typename Config>
+// Sixteen keys against a step's queries, or the first kQueries of them.
+template <typename Config, int kQueries = Config::kRows>
 class ScoreGradients {
  public:
   using Element = typename Config::Element;
-  static constexpr int kQueries = Config::kRows;
 
   // `key` is this lane's first in the item's tile.
   HARKEN_DEVICE ScoreGradients(const Backward& backward, const BackwardItem& item, const StepStats<Config>& stats,
@@ -141,7 +140,7 @@ class ScoreGradients {
     return exp2_approx(min_keeping_nan(fmaf(score, backward_.scoring.scale_log2, -lse), kShift));
   }
 
-  HARKEN_DEVICE int32_t first_query() const { return backward_.group.quotient(step_) * kQueries; }
+  HARKEN_DEVICE int32_t first_query() const { return backward_.group.quotient(step_) * Config::kRows; }
 
   HARKEN_DEVICE Range seen_by(int row) const {
     const int own = key_ + 8 * row;

@@ -32,6 +32,7 @@ struct BackwardTiling {
   int keys;
   int blocks;  // That the device runs at once.
   SumOrder order = SumOrder::kRows;
+  int longest_chain = 0;  // In key tiles, or zero if the kernel has none. See Backward::chains_dq.
 };
 
 struct KeyTile {
@@ -119,16 +120,67 @@ HARKEN_HOST_DEVICE uint32_t tiles_adding_before(const BackwardItem& item, const 
   return divide_up<uint32_t>(larger(item.keys.begin - first_seen, 0), tile_keys);
 }
 
+// The steps that an item has in common with the key tiles before it, and with those after it.
+struct SharedSteps {
+  int32_t earlier_end;
+  int32_t later_begin;
+
+  HARKEN_HOST_DEVICE bool is_first_in(int32_t step) const { return step >= earlier_end; }
+  HARKEN_HOST_DEVICE bool is_last_in(int32_t step) const { return step < later_begin; }
+};
+
+HARKEN_HOST_DEVICE SharedSteps shared_steps(const BackwardItem& item, const Window& window, int32_t group_size,
+                                            int32_t tile_rows) {
+  const Sequence& sequence = item.sequence;
+  SharedSteps steps = {0, INT32_MAX};
+  if (item.keys.begin > sequence.keys_in_use(window).begin)
+    steps.earlier_end = divide_up(queries_seeing(sequence, window, item.keys.begin - 1).end, tile_rows) * group_size;
+  if (item.keys.end < sequence.k_len)
+    steps.later_begin = queries_seeing(sequence, window, item.keys.end).begin / tile_rows * group_size;
+  return steps;
+}
+
+// The queries that see an item's key `own` are these plus `own`, but for some that the sequence does not have.
+HARKEN_HOST_DEVICE Range band_of(const BackwardItem& item, const Window& window, const BackwardTiling& tiling) {
+  const int64_t diagonal = item.keys.begin - (item.sequence.k_len - item.sequence.q_len);
+  const int64_t past_all = int64_t{item.sequence.q_len} + tiling.rows;
+  return {static_cast<int32_t>(larger<int64_t>(diagonal - window.right, -tiling.keys)),
+          static_cast<int32_t>(smaller<int64_t>(diagonal + window.left + 1, past_all))};
+}
+
+// The steps in which every query sees all of `keys`, which count from the item's first key.
+HARKEN_HOST_DEVICE Range steps_seeing_all(const BackwardItem& item, Range band, int32_t group_size, Range keys,
+                                          int32_t tile_rows) {
+  if (keys.end > item.keys.size()) return {};
+  return {divide_up(larger(band.begin + keys.end - 1, 0), tile_rows) * group_size,
+          larger(band.end + keys.begin, 0) / tile_rows * group_size};
+}
+
+// How many items after a head's key tile the next one should be drawn if dq is chained, so that it runs a step behind.
+// If it is closer, it waits for that tile's additions. If it is further, their sums and queries have left L2, which has
+// room for two steps of a small head.
+HARKEN_HOST_DEVICE uint32_t chain_spacing(const Sequence& sequence, const Window& window, int32_t group_size,
+                                          const BackwardTiling& tiling, bool is_small_head) {
+  const Range keys = sequence.keys_in_use(window);
+  if (keys.empty()) return 1;
+  const Range queries = queries_seeing(sequence, window, keys.begin + keys.size() / 2);
+  const uint32_t steps = (queries.size() / tiling.rows + 1) * group_size;
+  return larger((is_small_head ? 2 : 1) * tiling.blocks / steps, 1U);
+}
+
 // The order of the key tiles of some equal heads. A head's tiles always ascend, so an item that waits at a semaphore
-// waits for one that has started. Heads go one after another, to share queries in L2, but for two reasons to
+// waits for one that has started. Heads go one after another, to share queries in L2, but for some reasons to
 // interleave.
 class TileOrder {
  public:
-  // `tiles_after` are those of the sequences that follow.
-  HARKEN_HOST_DEVICE TileOrder(uint32_t heads, uint32_t tiles, uint32_t tiles_after, uint32_t blocks,
+  // `tiles_after` are those of the sequences that follow. `spacing` is the least between two tiles of a head.
+  HARKEN_HOST_DEVICE TileOrder(uint32_t heads, uint32_t tiles, uint32_t tiles_after, uint32_t blocks, uint32_t spacing,
                                bool is_deterministic)
-      // In a deterministic pass a tile should start a few steps after the one before.
-      : heads_(heads), tiles_(tiles), width_(is_deterministic ? divide_up(3 * blocks, tiles) : 1) {
+      // In a deterministic pass each tile waits for the one before, and should start a few steps after it.
+      : heads_(heads),
+        tiles_(tiles),
+        spacing_(spacing),
+        width_(is_deterministic ? larger(divide_up(3 * blocks, tiles), spacing) : spacing) {
     // The last two tiles of each block go long ones first, so that the blocks finish together.
     const uint32_t last_heads = divide_up(2 * blocks - smaller(tiles_after, 2 * blocks), tiles);
     full_groups_ = (heads - smaller(last_heads, heads)) / width_;
@@ -139,16 +191,18 @@ class TileOrder {
     const uint32_t group = smaller(index / (width_ * tiles_), full_groups_);
     const uint32_t first_head = group * width_, within = index - first_head * tiles_;
     const uint32_t width = group < full_groups_ ? width_ : heads_ - first_head;
-    const uint32_t first_tile = within / (width * kRun) * kRun, rest = within - first_tile * width;
-    const uint32_t run = smaller(tiles_ - first_tile, kRun);
+    const uint32_t longest_run = spacing_ < kRun ? smaller(divide_up(width, spacing_), kRun) : 1;
+    const uint32_t first_tile = within / (width * longest_run) * longest_run, rest = within - first_tile * width;
+    const uint32_t run = smaller(tiles_ - first_tile, longest_run);
     return {first_head + rest / run, first_tile + rest % run};
   }
 
  private:
-  // Interleaved heads still go this many tiles at a time, or each would read its queries from memory again.
+  // Heads with long items that are interleaved more than their spacing asks for still go up to this many tiles at a
+  // time, or each would read its queries from memory again.
   static constexpr uint32_t kRun = 4;
 
-  uint32_t heads_, tiles_, width_, full_groups_;
+  uint32_t heads_, tiles_, spacing_, width_, full_groups_;
 };
 
 // Into how many items each key tile's steps are cut. More than one only where the tiles are too few to fill the device,
@@ -157,9 +211,20 @@ inline uint32_t count_parts(const Problem& problem, const BackwardTiling& tiling
   constexpr int64_t kLeastSteps = 8;
   const int64_t tiles = int64_t{problem.k.pages} * divide_up(problem.k.rows, tiling.keys) * problem.k.heads;
   if (tiles == 0 || problem.sequences == 0) return 1;
+  // Parts cannot be chained either, which is worth a last wave that is not quite full.
+  if (tiling.longest_chain > 0 && 4 * tiles >= 7 * int64_t{tiling.blocks}) return 1;
   const int64_t queries = problem.packed() ? problem.q.rows / problem.sequences : problem.q.rows;
   const int64_t steps = divide_up<int64_t>(queries, tiling.rows) * problem.group_size();
   return larger<int64_t>(smaller(divide_up<int64_t>(2 * int64_t{tiling.blocks}, tiles), steps / kLeastSteps), 1);
+}
+
+// A chain saves each query two passes over its sums, and costs it a semaphore's latency for each key tile that it sees.
+inline bool is_worth_chaining(const Problem& problem, const BackwardTiling& tiling) {
+  const auto average = [&](const Rows& rows) {
+    return problem.packed() ? rows.rows / larger(problem.sequences, 1) : rows.rows;
+  };
+  const int32_t keys = average(problem.k), middle = larger(keys - average(problem.q) / 2 - 1, 0);
+  return tiling.longest_chain > 0 && problem.window.visible(middle, keys).size() <= tiling.longest_chain * tiling.keys;
 }
 
 }  // namespace harken::tensor_core

@@ -6,7 +6,9 @@
 // keys instead, and each has half the columns of all three gradients.
 #pragma once
 
-#include "providers/hopper/backward/block.cuh"
+#include "providers/hopper/backward/dq_product.cuh"
+#include "providers/hopper/backward/packed_weights.cuh"
+#include "providers/hopper/backward/step_weights.cuh"
 
 namespace harken::tensor_core::hopper {
 
@@ -14,14 +16,20 @@ template <typename Config>
 class BackwardConsumer {
  public:
   HARKEN_DEVICE BackwardConsumer(const Backward& backward, BackwardShared<Config>& shared, int index)
-      : backward_(backward), shared_(shared), index_(index) {
+      : backward_(backward),
+        shared_(shared),
+        index_(index),
+        weights_(backward, shared, first_key()),
+        dq_(backward, shared, index) {
     if (Config::kSharesKeys && index == 1) dscores_at_.advance();
   }
 
   HARKEN_DEVICE void run() {
     shared_.for_each_item([&](const BackwardItem& item) {
 #pragma unroll
-      for (int i = 0; i < Config::kColumns / 2; ++i) dk_[i] = dv_[i] = 0;
+      for (float& sum : dk_) sum = 0;
+#pragma unroll
+      for (float& sum : dv_) sum = 0;
       if (!uniform(item.steps.empty())) walk(item);
       store_key_gradient<Element>(backward_, item, false, lanes_key(), first_slab() * kSlabColumns, dv_);
       store_key_gradient<Element>(backward_, item, true, lanes_key(), first_slab() * kSlabColumns, dk_);
@@ -30,185 +38,110 @@ class BackwardConsumer {
 
  private:
   using Element = typename Config::Element;
-  using Scores = float[Config::kRows / 2];
-  using Packed = uint32_t[Config::kRows / 4];
-  using Sums = float[Config::kColumns / 2];
 
   HARKEN_DEVICE void walk(const BackwardItem& item) {
-    const Range steps = {uniform(item.steps.begin), uniform(item.steps.end)};
-    const Range unmasked = {uniform(item.unmasked.begin), uniform(item.unmasked.end)};
-    const uint32_t first_row = uniform<uint32_t>(backward_.row_of(item.sequence, 0));
-    const Range seen = steps_seeing_own_keys(item);
+    const Range steps = uniform(item.steps);
+    const int32_t group = backward_.group.divisor();
+    const Range seen = uniform(
+        steps_seeing(item, backward_.problem.window, group, {first_key(), first_key() + kConsumerRows}, Config::kRows));
+    const int32_t first_short =
+        uniform(divide_up(larger(item.sequence.q_len - Config::kFewQueries, 0), Config::kRows) * group);
+    weights_.begin_item(item);
+    dq_.begin_item(item);
     for (auto& ring : shared_.kv_rings) ring.wait_full(kv_at_);
     constexpr int kLag = Config::kSharesKeys ? 0 : 1;
 #pragma unroll 1
-    for (int32_t step = steps.end - 1; step >= steps.begin - kLag; --step) {
-      if (step >= steps.begin) {
-        const FlaggedStep own =
-            Config::kFlagsSteps ? wait_for_step() : FlaggedStep{step, unmasked.contains(step) ? 0U : kBounded};
-        if (Config::kSharesKeys || (has_lists<Config>(backward_) ? own.flags != kHidden : seen.contains(step))) {
-          take_step(item, own.step, own.flags, step == steps.begin);
-        } else {
-          skip_step(step == steps.begin);
+    for (int32_t index = steps.end - 1; index >= steps.begin - kLag; --index) {
+      if (index >= steps.begin) {
+        // A consumer waits even for queries that see none of its keys, lest it arrive twice in a phase.
+        const FlaggedStep step = weights_.wait_for_step(index, q_at_);
+        const bool is_last = index == steps.begin;
+        if (!Config::kSharesKeys && (has_lists<Config>(backward_) ? step.flags == kHidden : !seen.contains(index))) {
+          skip_step(is_last);
+        } else if (Config::kFewQueries == 0 || index < first_short) {
+          take_step<Config::kRows>(item, step, is_last);
+        } else if constexpr (Config::kFewQueries > 0) {
+          take_step<Config::kFewQueries>(item, step, is_last);
         }
       }
-      if (step + kLag >= steps.end) continue;
-      if (Config::kSharesKeys || dq_owner_.stage() == index_) multiply_for_dq(first_row);
+      if (index + kLag >= steps.end) continue;
+      if (Config::kSharesKeys || dq_owner_.stage() == index_) dq_.multiply(item, index + kLag);
       dq_owner_.advance();
     }
     shared_.kv_rings[0].release(kv_at_);
     kv_at_.advance();
   }
 
-  HARKEN_DEVICE Range steps_seeing_own_keys(const BackwardItem& item) const {
-    const Range steps = steps_seeing(item, backward_.problem.window, backward_.group.divisor(),
-                                     {first_key(), first_key() + kConsumerRows}, Config::kRows);
-    return {uniform(steps.begin), uniform(steps.end)};
-  }
-
-  // With this consumer's flags alone.
-  HARKEN_DEVICE FlaggedStep wait_for_step() {
-    shared_.q_ring.wait_full(q_at_);
-    const FlaggedStep step = shared_.steps[q_at_.stage()];
-    return {step.step, uniform(step.flags_at(first_key()))};
-  }
-
-  // For queries that see none of this consumer's keys. Waiting for them keeps it from arriving twice in a phase.
   HARKEN_DEVICE void skip_step(bool is_last) {
-    if constexpr (!Config::kFlagsSteps) shared_.q_ring.wait_full(q_at_);
-    shared_.q_ring.release(q_at_);
-    q_at_.advance();
-    dout_at_.advance();
+    release(shared_.q_ring, q_at_);
     if (is_last) shared_.kv_rings[1].release(kv_at_);
-    share_score_gradients({});
+    const uint32_t zeros[Config::kRows / 4] = {};
+    share_score_gradients(shared_, dscores_at_, first_key(), zeros);
   }
 
-  HARKEN_DEVICE void take_step(const BackwardItem& item, int32_t step, uint32_t flags, bool is_last) {
-    const uint32_t q = shared_address(shared_.inputs.q[q_at_.stage()]);
-    const uint32_t dout = shared_address(shared_.inputs.dout[dout_at_.stage()]);
-    Scores scores, dweights;
-    Packed weights, dscores;
-    if constexpr (!Config::kFlagsSteps) shared_.q_ring.wait_full(q_at_);
-    // Without a softcap the product can start from the biases, which then need no registers of their own.
-    if constexpr (Config::kListed) {
-      find_biases<Config::kRows>(backward_, item, {step, flags}, lanes_key(), scores);
-      pin(scores);
-    }
-    ScoreGradients<Config> gradients(backward_, item, shared_.stats[q_at_.stage()], step, lanes_key());
-    if constexpr (Config::kReadsLseEarly) gradients.read_lse_early();
-    start_by_rows(scores, 0, q, Config::kListed);
+  template <int kQueries>
+  HARKEN_DEVICE void take_step(const BackwardItem& item, FlaggedStep step, bool is_last) {
+    const uint32_t stage = q_at_.stage();
+    const uint32_t q = shared_address(shared_.inputs.q[stage]);
+    const uint32_t dout = shared_address(shared_.inputs.dout[Config::kHasDoutRing ? 0 : stage]);
+    float factors[kQueries / 2], dweights[kQueries / 2];
+    uint32_t weights[kQueries / 4], dscores[kQueries / 4];
     const auto start_dweights = [&] {
       if constexpr (Config::kHasDoutRing) shared_.dout_ring.wait_full(dout_at_);
-      start_by_rows(dweights, 1, dout);
+      start_rows_by_rows<Element, Config::kHeadDimV>(dweights,
+                                                     shared_address(shared_.inputs.v) + first_key() * kSlabRowBytes,
+                                                     Config::kKeySlabBytes, dout, Config::kQuerySlabBytes);
     };
-    if constexpr (Config::kStartsDweightsEarly) start_dweights();
+    const auto start_dv = [&] { start_by_columns(dv_, weights, dout); };
 
-    wgmma_wait<Config::kStartsDweightsEarly ? 1 : 0>();
-    pin(scores);
-    gradients.weigh(scores, Config::kListed ? 0 : flags, weights);
+    weights_.template find<Config::kStartsDweightsEarly ? 1 : 0>(item, step, stage, factors, weights, [&] {
+      if constexpr (Config::kStartsDweightsEarly) start_dweights();
+    });
+    if constexpr (Config::kIsCramped) keep_weights_packed<Element>(backward_, factors, weights);
     if constexpr (!Config::kStartsDweightsEarly) start_dweights();
-    if constexpr (Config::kStartsDvEarly) start_by_columns(dv_, weights, dout);
+    if constexpr (Config::kStartsDvEarly) start_dv();
 
     wgmma_wait<Config::kStartsDvEarly ? 1 : 0>();
     pin(dweights);
     if (is_last) shared_.kv_rings[1].release(kv_at_);
-    gradients.differentiate(scores, dweights, dscores);
-    if constexpr (!Config::kStartsDvEarly) start_by_columns(dv_, weights, dout);
+    if constexpr (Config::kIsCramped) unpack_weights<Element>(weights, factors);
+    ScoreGradients<Config, kQueries>(backward_, item, shared_.stats[stage], step.step, lanes_key())
+        .differentiate(factors, dweights, dscores);
+    if constexpr (!Config::kStartsDvEarly) start_dv();
     start_by_columns(dk_, dscores, q);
-    share_score_gradients(dscores);
+    share_score_gradients(shared_, dscores_at_, first_key(), dscores);
 
     if constexpr (Config::kHasDoutRing) {
       wgmma_wait<1>();
-      shared_.dout_ring.release(dout_at_);
+      release(shared_.dout_ring, dout_at_);
     }
-    dout_at_.advance();
     wgmma_wait<0>();
     pin(dv_);
     pin(dk_);
-    shared_.q_ring.release(q_at_);
-    q_at_.advance();
+    release(shared_.q_ring, q_at_);
   }
 
-  // K (operand 0) or V, times the transpose of a tile of queries.
-  HARKEN_DEVICE void start_by_rows(Scores& product, int operand, uint32_t queries, bool adds = false) {
-    start_rows_by_rows<Element, Config::kHeadDim>(product, keys_address(operand) + first_key() * kSlabRowBytes,
-                                                  Config::kKeySlabBytes, queries, Config::kQuerySlabBytes, adds);
-  }
-
-  HARKEN_DEVICE void start_by_columns(Sums& sums, Packed& factors, uint32_t queries) {
+  HARKEN_DEVICE void start_by_columns(auto& sums, auto& factors, uint32_t queries) {
     start_registers_by_tile<Element>(sums, factors, queries + first_slab() * Config::kQuerySlabBytes,
                                      Config::kQuerySlabBytes, true);
   }
 
-  // Of this lane's row in a slab of keys, for stmatrix on 16 rows and columns.
-  HARKEN_DEVICE uint32_t matrix_offset(int group) const {
-    const uint32_t lane = threadIdx.x % 32, row = first_key() + threadIdx.x / 32 % 4 * 16 + lane % 16;
-    return row * kSlabRowBytes + ((lane / 16 ^ lane % 8) * 16 ^ group * 32);
-  }
-
-  HARKEN_DEVICE void share_score_gradients(const Packed& dscores) {
-    shared_.dscores_ring.wait_empty(dscores_at_);
-    const uint32_t tile = shared_address(shared_.dscores[dscores_at_.stage()]);
-#pragma unroll
-    for (int group = 0; group < Config::kRows / 16; ++group) {
-      const uint32_t* own = dscores + 4 * group;
-      store_matrices(tile + matrix_offset(group), {own[0], own[1], own[2], own[3]});
-    }
-    shared_.dscores_ring.full[dscores_at_.stage()].arrive();
-    dscores_at_.advance();
-    if constexpr (Config::kSharesKeys) dscores_at_.advance();
-  }
-
-  HARKEN_DEVICE void multiply_for_dq(uint32_t first_row) {
-    const uint32_t a = descriptor(shared_address(shared_.dscores[index_]), 0);
-    const uint32_t b = descriptor(keys_address(0) + first_slab() * Config::kKeySlabBytes, Config::kKeySlabBytes);
-    Sums dq;
-    shared_.dscores_ring.full[index_].wait(dq_parity_);
-    fence_async_proxy();  // Here once, rather than in every consumer that wrote.
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < Config::kKeys / 16; ++step) {
-      wgmma<Element, Form::kTransposeByValues>(dq, {a + step * kSlabRowBytes, 0, 0, 0}, b + step * kSlabRowBytes,
-                                               step > 0);
-    }
-    wgmma_commit();
-
-    constexpr int kRowBytes = kSlabColumns * sizeof(float);
-    const uint32_t lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4;
-    const uint32_t to = shared_.sums_of(index_) + row * kRowBytes + lane % 4 * 8 +
-                        sizeof(float) * (row_order(first_row + row, 0) % kSlabColumns);
-    shared_.sums_free[index_].wait(dq_parity_);
-    wgmma_wait<0>();
-    pin(dq);
-    shared_.dscores_ring.empty[index_].arrive();
-#pragma unroll
-    for (int i = 0; i < Config::kColumns / 2; i += 2) {
-      const int piece = i / 4;
-      store_shared_8(
-          (to ^ piece % 4 * 32) + piece / 4 % 2 * 128 + piece / 8 * Config::kSumSlabBytes + row_of(i) * 8 * kRowBytes,
-          dq[i], dq[i + 1]);
-    }
-    shared_.sums_full[index_].arrive();
-    dq_parity_ ^= 1;
-  }
-
-  HARKEN_DEVICE uint32_t keys_address(int operand) const { return shared_address(shared_.inputs.kv[operand]); }
-
   HARKEN_DEVICE int first_key() const { return Config::kSharesKeys ? 0 : index_ * kConsumerRows; }
   HARKEN_DEVICE int first_slab() const { return Config::kSharesKeys ? index_ * Config::kSlabs / 2 : 0; }
-  HARKEN_DEVICE int lanes_key() const { return first_key() + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+  HARKEN_DEVICE int lanes_key() const { return first_key() + lanes_row(); }
 
   const Backward& backward_;
   BackwardShared<Config>& shared_;
   const uint32_t index_;
+  StepWeights<Config> weights_;
+  DqProduct<Config> dq_;
 
   Cursor<1> kv_at_;
   Cursor<Config::kQueryStages> q_at_;
-  Cursor<Config::kDoutStages> dout_at_;
+  Cursor<Config::kDoutStages> dout_at_;  // If it has a ring.
   Cursor<Config::kConsumers> dscores_at_, dq_owner_;
-  uint32_t dq_parity_ = 0;  // Of this consumer's own products for dq.
 
-  Sums dk_, dv_;
+  float dk_[Config::kDkColumns / 2], dv_[Config::kDvColumns / 2];
 };
 
 }  // namespace harken::tensor_core::hopper

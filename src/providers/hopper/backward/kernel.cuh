@@ -1,7 +1,7 @@
 // The backward kernel: persistent, with one block on each multiprocessor, and warps that specialise.
 //
 //   warp 0         producer: draws items, and loads K, V, Q, dout and the rows' statistics
-//   warps 1 to 3   adders, one for each consumer: add its share of dq to the sums in the workspace, by TMA
+//   warps 1 to 3   adders: move pieces of dq to and from the sums in the workspace (adder.cuh)
 //   the rest       consumers: warpgroups that multiply, with 64 keys each (consumer.cuh)
 //
 // What guards each buffer of block.cuh:
@@ -10,12 +10,14 @@
 //   kv_rings               inputs.kv          written by the producer once for each item
 //   q_ring, dout_ring      inputs.q, .dout    written by the producer for each step; q_ring also guards stats, steps
 //   dscores_ring           dscores            written by all consumers, read by the one that multiplies for dq
-//   sums_full, sums_free   sums               written by that consumer, read by its adder
+//   sums_full, sums_free   sums               written by that consumer, read by an adder
+//   sums_loaded            sums               the other way round, at the end of a chain
 //
-// At head size 128 it is bound by shared memory, and at 64 by latency.
+// At head size 64 it is bound by latency, at 128 by shared memory, and above that by the additions to dq in L2.
 #pragma once
 
 #include "gpu/tensor_core/launch.cuh"
+#include "providers/hopper/backward/adder.cuh"
 #include "providers/hopper/backward/consumer.cuh"
 
 namespace harken::tensor_core::hopper {
@@ -35,7 +37,7 @@ class BackwardProducer {
       shared_.item_ring.full[at.stage()].arrive();
       if (uniform(item.keys.empty())) return wait_for_copies();
       // The first queries go before the keys, whose buffers are the last to be freed.
-      const Range steps = {uniform(item.steps.begin), uniform(item.steps.end)};
+      const Range steps = uniform(item.steps);
 #pragma unroll 1
       for (int32_t step = steps.end - 1; step >= steps.begin; --step) {
         load_queries(item, {params_, item, step});
@@ -79,7 +81,7 @@ class BackwardProducer {
       auto& ring = shared_.kv_rings[operand];
       ring.wait_empty(kv_at_);
       load(params_.kv[operand], item.sequence.k_page, item.sequence.k_begin + item.keys.begin, item.keys.size(),
-           item.kv_head, shared_.inputs.kv[operand], ring.full[0]);
+           item.kv_head, shared_.keys(operand), ring.full[0]);
     }
     kv_at_.advance();
   }
@@ -91,48 +93,6 @@ class BackwardProducer {
   Cursor<Config::kDoutStages> dout_at_;
 };
 
-// Adds one consumer's products for dq to the workspace.
-template <typename Config>
-HARKEN_DEVICE void add_to_sums(const Backward& backward, BackwardShared<Config>& shared, uint32_t consumer) {
-  constexpr int kSlabs = Config::kColumns / kSlabColumns;
-  const int half = Config::kSharesKeys ? consumer : 0;
-  const uint32_t next = Config::kSumBuffers > 1 ? consumer : (consumer + 1) % Config::kConsumers;
-  if (Config::kSumBuffers > 1 || next == 0) shared.sums_free[next].arrive();
-  Cursor<Config::kConsumers> owner;
-  uint32_t parity = 0;
-  shared.for_each_item([&](const BackwardItem& item) {
-#pragma unroll 1
-    for (int32_t index = item.steps.end - 1; index >= item.steps.begin; --index, owner.advance()) {
-      if (!Config::kSharesKeys && owner.stage() != consumer) continue;
-      const Step<Config> step(backward, item, index);
-      const bool leads = lane_index() == 0;
-      uint32_t* semaphore =
-          leads && backward.semaphores != nullptr ? step.acquire_semaphore(backward, item, half) : nullptr;
-      if (semaphore != nullptr) fence_async_proxy_global();
-      __syncwarp();
-      shared.sums_full[consumer].wait(parity);
-      parity ^= 1;
-      fence_async_proxy();
-      if (leads) {
-#pragma unroll 1
-        for (int slab = 0; slab < smaller(kSlabs, backward.dq_slabs - half * kSlabs); ++slab) {
-          add_in_bulk(
-              backward.dq_sum(step.head, half * kSlabs + slab, backward.row_of(item.sequence, step.first_query)),
-              shared.sums_of(consumer) + slab * Config::kSumSlabBytes, step.queries * kSlabColumns * sizeof(float));
-        }
-        wait_for_bulk_reads();
-      }
-      shared.sums_free[next].arrive();
-      if (semaphore != nullptr) {
-        wait_for_bulk_writes();
-        fence_async_proxy_global();
-        release_semaphore(semaphore);
-      }
-      __syncwarp();
-    }
-  });
-}
-
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, 1) backward(const __grid_constant__ BackwardParams params) {
   extern __shared__ __align__(kSwizzleBytes) char shared_bytes[];
@@ -141,7 +101,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) backward(const __grid_con
 
   if (warp == 0 && is_elected()) shared.init_barriers();
   // Slabs past a small head's last column are never loaded, and must add nothing.
-  if (params.q.slabs < Config::kSlabs || params.dout.slabs < Config::kSlabs) {
+  if (params.q.slabs < Config::kSlabs || params.dout.slabs < Config::kSlabsV) {
     constexpr uint32_t kShare = sizeof shared.inputs / 8;
     const uint32_t begin = shared_address(&shared.inputs) + warp * kShare;
     if (warp < 8) zero_shared(begin, begin + kShare);
@@ -153,8 +113,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) backward(const __grid_con
     Config::become_producer();
     if (warp == 0) {
       BackwardProducer<Config>(params, shared).run();
-    } else if (warp <= Config::kConsumers) {
-      add_to_sums(params, shared, warp - 1);
+    } else if (warp <= Config::kAdders) {
+      DqAdder<Config>(params, shared, warp - 1).run();
     }
   } else {
     Config::become_consumer();
