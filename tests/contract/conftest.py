@@ -46,6 +46,7 @@ BORROWED = [target for target in TARGETS if target.borrowed]
 
 NEEDS = {
     "test_gpu.py": GPUS,
+    "test_gpu_decode.py": GPUS,
     "test_mask_tiles.py": GPUS,
     "test_gpu_streams.py": GPU_TRAINERS,
     "test_gpu_training.py": GPU_TRAINERS,

@@ -1,6 +1,7 @@
 """share_prefixes changes no bit, whatever is shared."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -178,6 +179,19 @@ def forest(gpu, generator, requests, heads, width, page_size=16):
 def test_large_batches(gpu, requests, heads, width, options):
     call = forest(gpu, torch.Generator().manual_seed(requests), requests, heads, width) | options
     assert run(gpu, call | SHARE).same_bits(run(gpu, call))
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (576, 512)], ids=str)
+def test_threads_on_one_stream(gpu, dims):
+    batch = nested_batch(gpu, (1,), (4, 1), dims)
+    calls = [to_device(gpu, call | {"out": None}) for call in (paged_with_prefixes(batch, PREFIXES), paged(batch))]
+    right = launch(calls[0])[0]
+
+    def repeat(index):
+        return [launch(calls[index % 2] | {"share_prefixes": index < 4})[0] for _ in range(200)]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all((torch.stack(outs) == right).all() for outs in pool.map(repeat, range(6)))
 
 
 def test_a_graph_whose_tables_change(gpu):

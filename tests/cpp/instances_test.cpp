@@ -31,8 +31,10 @@ TEST(Instances, CommonCallsTakeTheSmallKernels) {
   EXPECT_EQ(instance_for(problem, Schedule::kDecode), "decode");
   EXPECT_EQ(instance_for(problem, Schedule::kVarlen), "varlen");
   EXPECT_EQ(instance_for(problem, Schedule::kEvenBatch), "any_batch");
+  problem.window.left = 127;
+  EXPECT_EQ(instance_for(problem, Schedule::kDecode), "any_decode");
   problem.softcap = 30;
-  EXPECT_EQ(instance_for(problem, Schedule::kDecode), "decode_score_ops");
+  EXPECT_EQ(instance_for(problem, Schedule::kDecode), "any_decode");
   EXPECT_EQ(instance_for(problem, Schedule::kVarlen), "any_batch_score_ops");
 }
 

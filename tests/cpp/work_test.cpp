@@ -44,6 +44,7 @@ TEST(Divider, IsExact) {
       for (const uint32_t n : {multiple, multiple - 1, UINT32_MAX - trial}) {
         ASSERT_EQ(divider.quotient(n), n / divisor);
         ASSERT_EQ(divider.remainder(n), n % divisor);
+        ASSERT_EQ(divider.short_quotient(n / 2), n / 2 / divisor);
       }
     }
   }

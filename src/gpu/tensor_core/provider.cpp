@@ -1,5 +1,8 @@
 #include "gpu/tensor_core/provider.hpp"
 
+#include <array>
+#include <mutex>
+
 #include "gpu/runtime/control_blocks.hpp"
 #include "gpu/tensor_core/large_head/backward.hpp"
 #include "gpu/tensor_core/large_head/launch.hpp"
@@ -17,6 +20,13 @@ bool widens_queries(const Problem& problem) { return problem.q_is_fp8 && needs_l
 
 size_t bytes_before_kernel(const Problem& problem) {
   return widens_queries(problem) ? wide_queries_bytes(problem) : cells_of(problem, nullptr).bytes();
+}
+
+// A control block may carry counts from one launch of a call to the next, so another thread's call on the same stream
+// must not come between them.
+std::mutex& mutex_of(const void* control) {
+  static std::array<std::mutex, 61> mutexes;
+  return mutexes[reinterpret_cast<uintptr_t>(control) % mutexes.size()];
 }
 
 }  // namespace
@@ -77,6 +87,7 @@ void TensorCoreProvider::forward(const Problem& problem, const Dropout& dropout,
     std::optional<gpu::ControlLease> lease;
     if (complete.control == nullptr)
       complete.control = lease.emplace(static_cast<gpu::Stream>(resources.stream), resources.capture_id != 0U).memory();
+    const std::scoped_lock whole_call(mutex_of(complete.control));
     if (widens_queries(problem)) {
       Problem widened = widen_queries(problem, resources.workspace, resources.stream);
       widened.share_prefixes = false;

@@ -149,6 +149,15 @@ HARKEN_DEVICE void copy_async_16(uint32_t to, const void* from, bool live, uint6
       : "memory");
 }
 
+// The same, but it writes nothing unless `condition` holds.
+HARKEN_DEVICE void copy_async_16_if(bool condition, uint32_t to, const void* from, bool live, uint64_t policy) {
+  asm volatile(
+      "{\n.reg .pred ignore, copy;\nsetp.eq.b32 ignore, %2, 0;\nsetp.ne.b32 copy, %4, 0;\n"
+      "@copy cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, ignore, %3;\n}" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(live)), "l"(policy), "r"(static_cast<int>(condition))
+      : "memory");
+}
+
 HARKEN_DEVICE void copy_async_4(uint32_t to, const void* from, bool live) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(live ? 4 : 0) : "memory");
 }

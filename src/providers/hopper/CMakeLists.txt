@@ -1,5 +1,5 @@
 set(code -gencode=arch=compute_90a,code=sm_90a)
-set(kernels forward/short_kernel.cu large_head/jobs.cu large_head/kernel.cu prefixes.cu)
-target_sources(harken_core PRIVATE params.cpp provider.cpp large_head/params.cpp ${kernels})
+set(kernels forward/short_kernel.cu large_head/jobs.cu large_head/kernel.cu prefixes.cu small_decode/kernel.cu)
+target_sources(harken_core PRIVATE params.cpp provider.cpp large_head/params.cpp small_decode/params.cpp ${kernels})
 set_source_files_properties(${kernels} TARGET_DIRECTORY harken_core PROPERTIES COMPILE_OPTIONS ${code})
 harken_add_kernels(hopper ${code})

@@ -43,10 +43,15 @@ class Barrier {
   // One arrival for the whole warp, after what all its lanes did before.
   HARKEN_DEVICE void arrive() {
     __syncwarp();
-    if (is_elected()) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    if (is_elected()) arrive_alone();
   }
 
-  // The same on this barrier's twin, in another block of the cluster.
+  // By one thread, for itself.
+  HARKEN_DEVICE void arrive_alone() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Like `arrive`, on this barrier's twin, in another block of the cluster.
   HARKEN_DEVICE void arrive_in(uint32_t rank) {
     __syncwarp();
     if (is_elected())
@@ -178,7 +183,10 @@ HARKEN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Into L2. The address and the count are multiples of 16.
+// Into L2.
+HARKEN_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Likewise. The address and the count are multiples of 16.
 HARKEN_DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }

@@ -78,8 +78,8 @@ inline constexpr Policies kGeneralButForMasks = {Schedule::kAnyBatch, KeySource:
 inline constexpr std::array kInstances = {
     // One consumer and no pipeline: the least code between a decode's launch and its result.
     Instance{"decode", {Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kScale}},
-    // The same for models with softcap or ALiBi.
-    Instance{"decode_score_ops", {Schedule::kDecode, KeySource::kTma, Mask::kCausal, ScoreOps::kSoftcapAndAlibi}},
+    // The same for windows, small pages, softcap and ALiBi.
+    Instance{"any_decode", {Schedule::kDecode, KeySource::kAlignedRows, Mask::kWindow, ScoreOps::kSoftcapAndAlibi}},
     // An engine's prefill and mixed batches, without the code for gathering.
     Instance{"varlen", {Schedule::kVarlen, KeySource::kTma, Mask::kCausal, ScoreOps::kScale}},
     // Dense batches, windows and small pages.
@@ -165,6 +165,23 @@ inline constexpr uint32_t kMostShortItemTiles = 9;
 
 // For each multiprocessor, where a row is no multiple of 32 bytes. TMA loads such tiles at under half its speed.
 inline constexpr int kMostSlowShortTiles = 5;
+
+// The kernel for a few decodes of up to 16 rows. Of the score operations it has only softcap.
+struct SmallDecodeShape {
+  int head_dim;
+  int keys;  // As in kShapes, for the same bits.
+  int stages;
+};
+
+inline constexpr Policies kSmallDecodePolicies = {Schedule::kNarrowDecode, KeySource::kAlignedRows, Mask::kWindow,
+                                                  ScoreOps::kSoftcapAndAlibi};
+inline constexpr std::array kSmallDecodeShapes = {
+    SmallDecodeShape{64, 128, 4},
+#ifndef HARKEN_SMOKE
+    SmallDecodeShape{128, 128, 3},
+#endif
+    SmallDecodeShape{256, 64, 3},
+};
 
 // The kernel for heads over 256, qv and key_indices.
 struct LargeHeadShape {

@@ -53,13 +53,27 @@ uint32_t whole_page_bytes(const Rows& pool) {
   return is_whole ? smaller(elements * kElementBytes, kMostBytes) : 0;
 }
 
-ReadAhead plan_read_ahead(const Problem& problem) {
-  constexpr uint32_t kBlockBytes = 128 * 1024;  // Of K. With V, that is two thirds of an H100's L2 in all.
-  const Indices& lengths = problem.cache.given ? problem.cache.lengths : problem.seqused_k;
+// With V, that is two thirds of an H100's L2 in all.
+constexpr uint32_t kReadAheadBytes = 128 * 1024;
+
+bool seems_to_decode(const Problem& problem, uint32_t most_rows = kMostDecodeRows) {
+  return most_unit_rows(problem) <= most_rows;
+}
+
+}  // namespace
+
+ReadAhead plan_read_ahead(const Problem& problem, uint32_t block_bytes) {
+  const bool has_starts = problem.packed() && problem.paged() && !problem.seqused_k.given;
+  const Indices& lengths = problem.cache.given ? problem.cache.lengths
+                           : has_starts        ? problem.cu_seqlens_k
+                                               : problem.seqused_k;
   const uint32_t page_bytes = whole_page_bytes(problem.k);
   const bool finds_keys = !problem.cache.rows.given && (lengths.given || !(problem.paged() || problem.cache.given));
-  if (problem.sequences == 0 || page_bytes == 0 || !finds_keys) return {};
-  return {.lanes = kBlockBytes / smaller(page_bytes, ReadAhead::kPieceBytes),
+  if (problem.sequences == 0 || page_bytes == 0 || !finds_keys ||
+      problem.window.left < static_cast<int64_t>(problem.capacity()))
+    return {};
+  return {.lanes = static_cast<uint16_t>(block_bytes / smaller(page_bytes, ReadAhead::kPieceBytes)),
+          .has_starts = has_starts,
           .columns = problem.paged() ? static_cast<uint32_t>(problem.table_width) : 1,
           .page_bytes = {page_bytes, problem.v_table.data == problem.k_table.data ? whole_page_bytes(problem.v) : 0},
           .key_bytes = static_cast<uint32_t>(kElementBytes * problem.k.heads * problem.k.columns),
@@ -68,15 +82,12 @@ ReadAhead plan_read_ahead(const Problem& problem) {
           .page_pieces = Divider(divide_up(page_bytes, ReadAhead::kPieceBytes))};
 }
 
-// The hint, and the guess that no sequence is empty, only choose between kernels that give the same bits.
-bool seems_to_decode(const Problem& problem, uint32_t most_rows = kMostDecodeRows) {
+int64_t most_unit_rows(const Problem& problem) {
   int64_t most_queries = problem.q.rows;
   if (problem.packed()) most_queries -= smaller(problem.sequences, problem.q.rows) - 1;
   if (problem.max_seqlen_q > 0) most_queries = smaller<int64_t>(most_queries, problem.max_seqlen_q);
-  return most_queries * problem.group_size() <= most_rows;
+  return most_queries * problem.group_size();
 }
-
-}  // namespace
 
 // A map's bounds are its tensor's, but a box must end where its sequence does. So the row axis appears twice, as
 // (row in the box, row), with the base moved one box back. A box at (box_rows - n, first + n) then starts at row
@@ -117,7 +128,7 @@ Params::Params(const Problem& given, const Dropout& dropout, const MaskCells& ce
          make_source(problem.v, problem.v_table, key_box_rows(problem, tiling.keys), 1, bytewise.v, true)},
       may_gather(problem.window.left != Window::kUnbounded || problem.key_ranges.given || kv[0].box_rows == 0 ||
                  kv[1].box_rows == 0),
-      read_ahead(seems_to_decode(problem) ? plan_read_ahead(problem) : ReadAhead{}),
+      read_ahead(seems_to_decode(problem) ? plan_read_ahead(problem, kReadAheadBytes) : ReadAhead{}),
       masks(given, cells, tiling.keys, tiling.units_of_a_group),
       mask(make_mask_source(given)) {}
 

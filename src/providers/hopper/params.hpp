@@ -37,13 +37,20 @@ struct MaskSource {
 struct ReadAhead {
   static constexpr uint32_t kPieceBytes = 16 * 1024;
 
-  uint32_t lanes = 0;
-  uint32_t columns = 0;  // Of the table.
+  uint16_t lanes = 0;
+  bool has_starts = false;  // Whether `lengths` is cu_seqlens_k.
+  uint32_t columns = 0;     // Of the table.
   uint32_t page_bytes[2] = {};
   uint32_t key_bytes = 0;  // Of all heads of K.
   Indices lengths;         // Not given: all keys are in use.
   Divider sequences, page_pieces;
 };
+
+// Each block asks for up to `block_bytes` of K.
+ReadAhead plan_read_ahead(const Problem& problem, uint32_t block_bytes);
+
+// By the hint, and the guess that no sequence is empty. So it may only choose between kernels that give the same bits.
+int64_t most_unit_rows(const Problem& problem);
 
 struct Params : Launch {
   // For a problem with at least one row of output.

@@ -7,6 +7,7 @@
 
 #include "providers/hopper/large_head/params.hpp"
 #include "providers/hopper/params.hpp"
+#include "providers/hopper/small_decode/params.hpp"
 
 namespace harken {
 namespace tensor_core::hopper {
@@ -104,6 +105,8 @@ class HopperProvider final : public TensorCoreProvider {
         try_short(problem, needs.mask, kShapes[index], resources)) {
       return;
     }
+    if (small_decode::try_forward(problem, needs, tiling_of(shapes_for(needs.storage)[index], problem), resources))
+      return;
     // The host needs the tiles' height only for an even batch, which never narrows to the decode instances' lower ones.
     const Tiling tiling = tiling_of(shape_of(index, kInstances[choose_instance(kInstances, needs)].policies), problem);
     Params params(problem, dropout, cells, tiling, resources);

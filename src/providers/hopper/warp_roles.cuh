@@ -7,6 +7,17 @@
 
 namespace harken::tensor_core::hopper {
 
+// By a whole warpgroup, to leave each thread with so many.
+template <int kRegisters>
+HARKEN_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+HARKEN_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // The consumers give up kLentRegisters between them to the producers.
 template <int kConsumerCount, bool kHasHelperGroup = false, int kLentRegisters = 0>
 struct WarpRoles {
@@ -27,10 +38,10 @@ struct WarpRoles {
 
   // Each warpgroup calls one of these first. With two there are registers enough for all.
   static HARKEN_DEVICE void become_producer() {
-    if constexpr (kWarpgroups > 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    if constexpr (kWarpgroups > 2) give_up_registers<kProducerRegisters>();
   }
   static HARKEN_DEVICE void become_consumer() {
-    if constexpr (kWarpgroups > 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    if constexpr (kWarpgroups > 2) take_registers<kConsumerRegisters>();
   }
 };
 

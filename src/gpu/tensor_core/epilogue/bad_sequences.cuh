@@ -18,6 +18,11 @@ struct Warp {
   int64_t count;
 };
 
+// By the same `warps` warps of every block.
+HARKEN_DEVICE void zero_padding(const Problem& problem, uint32_t warp, uint32_t warps) {
+  if (problem.packed()) gpu::zero_padding<uint16_t>(problem, Warp{blockIdx.x * warps + warp, gridDim.x * warps});
+}
+
 // By one thread of each block, after the block's writes. True in one of the blocks with bad news, once all others are
 // done. The count wraps to zero by itself.
 HARKEN_DEVICE bool sign_off(Control& control, bool bad_news) {

@@ -235,8 +235,8 @@ class TileScheduler {
   HARKEN_DEVICE uint32_t split(SequencePlan& plan, bool wanted) {
     const uint32_t chunks = plan.split.chunks.size();
     const uint64_t needed = partials_needed(problem_, plan.sequence, group_.divisor(), chunks);
-    // Large heads split more, so a queue that has the batch to itself takes the other's room too.
-    const bool is_alone = kLargeHeads && memory_.summary.classes(walk().queue ^ 1) == 0;
+    // Large heads and decodes split more, so a queue that has the batch to itself takes the other's room too.
+    const bool is_alone = kSorted || (kLargeHeads && memory_.summary.classes(walk().queue ^ 1) == 0);
     const uint32_t room = is_alone ? kSplitPartials : kPartialsPerQueue;
     const uint32_t partials = wanted && chunks > 1 && needed <= room ? needed : 0;
     const uint32_t end = walk().partials_passed + sum_through_lane(partials);

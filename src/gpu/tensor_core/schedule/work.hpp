@@ -63,6 +63,11 @@ class Divider {
   }
   HARKEN_HOST_DEVICE uint32_t remainder(uint32_t n) const { return n - quotient(n) * divisor_; }
 
+  // In half the instructions, for a dividend and a divisor below 2^31.
+  HARKEN_HOST_DEVICE uint32_t short_quotient(uint32_t n) const {
+    return (static_cast<uint32_t>(uint64_t{n} * magic_ >> 32) + n) >> shift_;
+  }
+
  private:
   uint32_t divisor_ = 1;
   uint32_t shift_ = 0;

@@ -130,7 +130,56 @@ class SplitKv {
     for (uint32_t first = 0; first < rows; first += kPartialRows) combine_share(first, rows, warp);
   }
 
-  // The same for one warp's share of the partial that starts at row `first`.
+  // Combines all chunks into `rows` and `out`, each warp for its own 16 rows. With more than that many, it keeps more
+  // reads under way than combine_all, in a kernel that has the registers.
+  HARKEN_DEVICE void combine_own_rows(RowState (&rows)[2], Out& out) const {
+    constexpr int kBatch = kGroups <= 8 ? kGroups : 4;
+    struct Read {
+      float2 states[2];
+      float4 values[2][kBatch];
+    };
+    const int lane = lane_index(), count = uniform(chunks().size());
+    const int counts[2] = {lane_row() < live_rows() ? count : 0, lane_row() + 8 < live_rows() ? count : 0};
+    const Partial* first_partial = split_partials(chunks().begin) + lane_row() / 16 * 2;
+#pragma unroll
+    for (int first = 0; first < kGroups; first += kBatch) {
+      const auto read = [&](int chunk, Read& to) {
+        const Partial* from = first_partial + chunk * unit_partials();
+        to = {{{-kInfinity, 0}, {-kInfinity, 0}}, {}};
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          load_past_l1_if(chunk < counts[row], &from[row].states[lane / 4], to.states[row]);
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i)
+            load_past_l1_if(chunk < counts[row], &from[row].values[first + i][lane], to.values[row][i]);
+        }
+      };
+      const auto add = [&](const Read& next) {
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          const Combine combine(rows[row], {next.states[row].x, next.states[row].y}, launch_.scoring.scale_log2);
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) {
+            const float4 value = next.values[row][i];
+            float* own = out + 8 * (first + i) + 2 * row;
+            own[0] = combine(own[0], value.x), own[1] = combine(own[1], value.y);
+            own[4] = combine(own[4], value.z), own[5] = combine(own[5], value.w);
+          }
+        }
+      };
+      rows[0] = rows[1] = {};
+#pragma unroll
+      for (int i = 0; i < 8 * kBatch; ++i) out[8 * first + i] = 0;
+#pragma unroll 1
+      for (int chunk = 0; chunk < count; chunk += 2) {
+        Read reads[2];
+        read(chunk, reads[0]), read(chunk + 1, reads[1]);
+        add(reads[0]), add(reads[1]);
+      }
+    }
+  }
+
+  // The same as combine_all for one warp's share of the partial that starts at row `first`.
   HARKEN_DEVICE void combine_share(uint32_t first, uint32_t rows, int warp) const {
     const uint32_t row = first + lane_index() / 4;
     RowState state;

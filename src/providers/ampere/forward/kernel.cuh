@@ -26,7 +26,7 @@ HARKEN_DEVICE void run_scheduled_items(const Params& params, Shared<Config>& sha
 
   if (threadIdx.x == 0) shared.saw_bad_page = false;
   shared.scheduler.summary.read_lengths(problem, params.group);
-  if (problem.packed()) gpu::zero_padding<uint16_t>(problem, Warp{blockIdx.x * kWarps + warp(), gridDim.x * kWarps});
+  zero_padding(problem, warp(), kWarps);
   for (bool is_first = true;; is_first = false) {
     __syncthreads();
     if (warp() == 0) {

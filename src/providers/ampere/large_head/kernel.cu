@@ -19,8 +19,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ La
   const auto warp = [] { return uniform(threadIdx.x / 32); };
 
   shared.scheduler.summary.read_lengths(launch.problem, launch.group);
-  if (params.problem.packed())
-    gpu::zero_padding<uint16_t>(params.problem, Warp{blockIdx.x * kWarps + warp(), gridDim.x * kWarps});
+  zero_padding(params.problem, warp(), kWarps);
   if (params.problem.ragged() && blockIdx.x == gridDim.x - 1) check_lengths(params, threadIdx.x, kThreads);
   for (bool is_first = true;; is_first = false) {
     __syncthreads();

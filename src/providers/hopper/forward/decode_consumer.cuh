@@ -14,7 +14,7 @@ namespace harken::tensor_core::hopper {
 
 template <typename Config>
 class DecodeConsumer {
-  static_assert(Config::kConsumers == 1 && !Config::kGathersKeys && !Config::kHasAllScoreOps);
+  static_assert(Config::kConsumers == 1 && !Config::kHasAllScoreOps);
 
  public:
   HARKEN_DEVICE DecodeConsumer(const Params& params, Shared<Config>& shared) : params_(params), shared_(shared) {}
@@ -24,7 +24,7 @@ class DecodeConsumer {
       shared_.item_ring.wait_full(item_at_);
       if (uniform(item().tiles.empty())) return;
       walk_tiles();
-      deliver();
+      if (deliver()) combine();
       shared_.item_ring.release(item_at_);
     }
   }
@@ -48,7 +48,7 @@ class DecodeConsumer {
 
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       Scores<Config> scores;
-      shared_.kv_rings[0].wait_full(keys_at_);
+      wait_for_tile(0, keys_at_);
       Products<Config>::start_scores(scores, shared_address(shared_.q[q_at_.stage()]),
                                      shared_address(shared_.k[keys_at_.stage()]));
       wait_for_products();
@@ -63,13 +63,14 @@ class DecodeConsumer {
       Products<Config>::pack(scores, weights_);
       rescale.apply(out_);
 
-      shared_.kv_rings[1].wait_full(values_at_);
+      wait_for_tile(1, values_at_);
       Products<Config>::start_output(out_, weights_, shared_address(shared_.v[values_at_.stage()]), tile > tiles.begin);
     }
     release(shared_.q_rings[0], q_at_);
   }
 
-  HARKEN_DEVICE void deliver() {
+  // True for the last chunk of a split unit.
+  HARKEN_DEVICE bool deliver() {
     RowState rows[2] = {softmax_.state(0), softmax_.state(1)};
     // All rows of a decode walk all its pages, and NaN survives every combine. So no block has to overwrite them later.
     if (shared_.bad_sequences[item_at_.stage()] == item().sequence.index) {
@@ -79,7 +80,29 @@ class DecodeConsumer {
     release(shared_.kv_rings[1], values_at_);
 
     const SplitKv<Config> split_kv(params_, shared_.partials, item(), 0);
-    split_kv.deliver(rows, out_, shared_address(shared_.staging[threadIdx.x / 32 % 4]));
+    const bool chunked = uniform(subtile().is_chunked());
+    if (chunked && uniform(split_kv.has_earlier())) split_kv.combine_earlier(rows, out_, [] {});
+    if (chunked && uniform(split_kv.lacks_others())) return split_kv.hand_on(rows, out_);
+    store_output(rows);
+    return false;
+  }
+
+  // It is apart from `deliver` so that its code follows that of the common case, which is then fetched at the launch.
+  HARKEN_DEVICE void combine() {
+    const SplitKv<Config> split_kv(params_, nullptr, item(), 0);
+    if (Config::kFp8 || uniform(split_kv.live_rows()) <= kWarpRows) return split_kv.combine_all();
+    RowState rows[2];
+    split_kv.combine_own_rows(rows, out_);
+    store_output(rows);
+  }
+
+  HARKEN_DEVICE void store_output(const RowState (&rows)[2]) const {
+    store_subtile(subtile(), rows, out_, shared_address(shared_.staging[threadIdx.x / 32 % 4]), [] {});
+  }
+
+  HARKEN_DEVICE void wait_for_tile(int operand, Cursor<Config::kStages> at) {
+    shared_.kv_rings[operand].wait_full(at);
+    if (Config::kGathersKeys && !Config::kFp8 && params_.may_gather) fence_async_proxy();
   }
 
   HARKEN_DEVICE void wait_for_products() {

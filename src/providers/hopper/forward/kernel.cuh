@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
   constexpr int kReaders = Config::kIsNarrow ? 2 : Config::kDecodes ? 1 : 0;
   const uint32_t reader = Config::kThreads / 32 - 2 - warp;
   const bool reads_ahead = kReaders > 0 && reader <= kReaders - 1U;
-  if (reads_ahead) read_ahead(params, reader);
+  if (reads_ahead) read_ahead(problem, params.read_ahead, reader);
   if constexpr (Config::kIsNarrow) {
     // Small pages take microseconds to ask for. Those warps have read no lengths, so the others do not wait for them.
     constexpr int kStarters = 32 * (kReaders + 1);
@@ -114,10 +114,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) forward(const __grid_cons
     if constexpr (Config::kIsNarrow) NarrowScorer<Config>(params, shared).run();
   } else {
     Config::become_consumer();
-    if (!Config::kRunsJobs && problem.packed()) {
-      gpu::zero_padding<uint16_t>(
-          problem, Warp{blockIdx.x * Config::kConsumerWarps + warp - 4, gridDim.x * Config::kConsumerWarps});
-    }
+    if (!Config::kRunsJobs) zero_padding(problem, warp - 4, Config::kConsumerWarps);
     if constexpr (Config::kDecodes) {
       std::conditional_t<Config::kIsNarrow, NarrowConsumer<Config>, DecodeConsumer<Config>>(params, shared).run();
       if (shared.scheduler.summary.saw_only_sound_decodes()) return;

@@ -68,6 +68,11 @@ class KvProducer {
   static constexpr int kMostSlabs = larger(Config::kLoadSlabs, Config::kLoadSlabsV);
   static constexpr int kTransposeLag = 2;  // Tiles behind the loads, so that V has landed.
 
+  struct DividerByOne {
+    static HARKEN_DEVICE size_t quotient(size_t n) { return n; }
+    static HARKEN_DEVICE uint32_t remainder(uint32_t /*n*/) { return 0; }
+  };
+
   struct Slot {
     int32_t page;
     uint32_t row;
@@ -146,20 +151,25 @@ class KvProducer {
     const int lane = lane_index();
     const uint32_t* table = static_cast<const uint32_t*>(from.table.data) + sequence_ * from.table.sequence_stride;
     const uint32_t list = shared_address(shared_.kv_lists[operand_]), last_page = from.rows.pages - 1;
-    uint32_t pages[Config::kKeys / 32], highest = 0;
+    uint32_t highest = 0;
+    const auto list_rows = [&](const auto& page_size) {
+      uint32_t pages[Config::kKeys / 32];
 #pragma unroll
-    for (int i = 0; i < Config::kKeys / 32; ++i)
-      pages[i] = table[params_.page_size.quotient(first_key + lane + 32 * i)];
-    const uint32_t ahead = first_key + Config::kKeys + 8 * lane;
-    copy_through_l1_if(ahead < static_cast<uint32_t>(in_use_.end), shared_address(&shared_.unread[operand_][lane]),
-                       table + params_.page_size.quotient(ahead));
+      for (int i = 0; i < Config::kKeys / 32; ++i)
+        pages[i] = table[page_size.quotient(size_t{first_key + lane} + 32 * i)];
+      const uint32_t ahead = first_key + Config::kKeys + 8 * lane;
+      copy_through_l1_if(ahead < static_cast<uint32_t>(in_use_.end), shared_address(&shared_.unread[operand_][lane]),
+                         table + page_size.quotient(ahead));
 #pragma unroll
-    for (int i = 0; i < Config::kKeys / 32; ++i) {
-      highest = larger(highest, pages[i]);
-      store_shared(list + 4 * (list_index(lane) + 32 * i),
-                   compact_offset(from.rows, pages[i], params_.page_size.remainder(first_key + lane + 32 * i)));
-    }
-    if (__any_sync(kAllLanes, highest > last_page)) shared_.saw_bad_page = true;
+      for (int i = 0; i < Config::kKeys / 32; ++i) {
+        highest = larger(highest, pages[i]);
+        store_shared(list + 4 * (list_index(lane) + 32 * i),
+                     compact_offset(from.rows, pages[i], page_size.remainder(first_key + lane + 32 * i)));
+      }
+    };
+    // This warp is what a prefill waits for, and pages of one token, as SGLang has, need no division.
+    params_.page_size.divisor() == 1 ? list_rows(DividerByOne{}) : list_rows(params_.page_size);
+    if (__any_sync(kAllLanes, highest > last_page)) note_bad_page();
 
     const uint64_t head = row_address(from.rows, 0, 0, uniform(item().head_of_keys())) + lane % 8 * 16;
     const int columns = from.rows.columns - lane % 8 * 8;
@@ -205,7 +215,10 @@ class KvProducer {
       slots[i] = {page_of(entries[i], source().rows), params_.page_size.remainder(key + 32 * i)};
       bad |= slots[i].page == kBadPage;
     }
-    if (!__any_sync(kAllLanes, bad)) return;
+    if (__any_sync(kAllLanes, bad)) note_bad_page();
+  }
+
+  HARKEN_DEVICE void note_bad_page() const {
     shared_.saw_bad_page = true;
     if constexpr (Config::kDecodes) shared_.bad_sequences[item_at_.stage()] = static_cast<int32_t>(sequence_);
   }

@@ -9,16 +9,16 @@
 namespace harken::tensor_core::hopper {
 
 // Nothing here is checked beyond its bounds, as it cannot reach a result.
-HARKEN_DEVICE void read_ahead(const Params& params, uint32_t reader) {
-  const Problem& problem = params.problem;
-  const ReadAhead& ahead = params.read_ahead;
+HARKEN_DEVICE void read_ahead(const Problem& problem, const ReadAhead& ahead, uint32_t reader) {
   const uint32_t lane = 32 * reader + lane_index(), number = lane * gridDim.x + blockIdx.x;
   const uint32_t sequence = ahead.sequences.remainder(number), piece = ahead.sequences.quotient(number);
   const uint32_t column = ahead.page_pieces.quotient(piece);
   const uint32_t skipped = ahead.page_pieces.remainder(piece) * ReadAhead::kPieceBytes;
   if (lane < ahead.lanes && column < ahead.columns) {
     const uint32_t page = problem.paged() ? problem.k_table.read(sequence, column).low : sequence;
-    const int64_t bytes_in_use = int64_t{static_cast<int32_t>(ahead.lengths.read(sequence).low)} * ahead.key_bytes;
+    const uint32_t start = ahead.has_starts ? ahead.lengths.read(sequence).low : 0;
+    const auto length = static_cast<int32_t>(ahead.lengths.read(sequence + ahead.has_starts).low - start);
+    const int64_t bytes_in_use = int64_t{length} * ahead.key_bytes;
     const bool in_use = !ahead.lengths.given || int64_t{column} * ahead.page_bytes[0] + skipped < bytes_in_use;
 #pragma unroll
     for (int operand = 0; operand < 2; ++operand) {

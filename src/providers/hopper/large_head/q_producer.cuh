@@ -51,7 +51,7 @@ HARKEN_DEVICE void produce_queries(const Params& params, Shared<Config>& shared)
       shared.item_ring.release(item_at);
     }
     const bool tidies = is_first && !Config::kRunsJobs;
-    if (tidies && params.problem.packed()) gpu::zero_padding<uint16_t>(params.problem, Warp{blockIdx.x, gridDim.x});
+    if (tidies) zero_padding(params.problem, 0, 1);
     if (tidies && params.problem.ragged()) check_lengths(params, blockIdx.x * 32 + lane_index(), gridDim.x * 32);
     if (!exists) return wait_for_copies();
   }
