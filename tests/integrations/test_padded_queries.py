@@ -13,7 +13,7 @@ from transformers import masking_utils as masks
 from transformers.models.blt.modeling_blt import eager_attention_forward
 
 from harken.integrations.transformers import _masks, _packing, _padding
-from integrations.models import Target, assert_as_good, padding_mask, random_tokens, relative_error
+from integrations.models import Target, assert_as_good, padding_mask, random_tokens, relative_error, tiny
 from integrations.sweep import checks
 from integrations.sweep.runner import _build, _config, _sharpened
 from integrations.test_patterns import KNOWN, OTHERS, TOKENS
@@ -46,6 +46,16 @@ def assert_blt_matches_eager(config: Any, target: Target, inputs: dict[str, Tens
 def test_padded_blt(config: Any, target: Target, side: str, patches: Any) -> None:
     inputs = {"input_ids": random_tokens(2, 13), "attention_mask": padding_mask([13, 6], side)}
     assert_blt_matches_eager(config, target, inputs | ({"patch_lengths": torch.tensor(patches)} if patches else {}))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_bart_with_an_empty_encoder_row_matches_sdpa(side: str) -> None:
+    inputs = {"input_ids": random_tokens(3, 9), "attention_mask": padding_mask([9, 0, 4], side)}
+    inputs["decoder_input_ids"] = random_tokens(3, 5)
+    models = tiny("bart"), tiny("bart", "sdpa")
+    ours, truth = (checks.with_gradients(model, model(**inputs)[0].flatten()) for model in models)
+    for part, result in ours.items():
+        assert relative_error(result, truth[part]) < 5e-5
 
 
 def checkpointed(model: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from harken.integrations.transformers import _leaks
+from harken.integrations.transformers import _leaks, _mixers
 
 NAME = "harken"
 
@@ -59,7 +59,9 @@ def own_positions() -> Tensor | None:
 def note_samples(opens: Tensor) -> None:
     call: Call | None = getattr(_running, "call", None)
     if call is not None and not call.opens:
-        _leaks.refuse_recurrence(call.config, call.arguments, opens)
+        if _leaks.compresses(call.config):
+            _leaks.refuse_pooling(opens)
+        _mixers.refuse_recurrence(call.config, call.arguments, opens)
         call.opens.append(opens)
 
 
@@ -88,12 +90,12 @@ def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Cal
         config = getattr(self, "config", None)
         if getattr(config, "_attn_implementation", None) != NAME:
             return run(self, *args, **kwargs)
-        named = kwargs
+        named = {self.main_input_name: args[0], **kwargs} if args else kwargs
         if len(args) > 1:
             names = list(inspect.signature(type(self).forward if forward is None else forward).parameters)[1:]
             named = dict(zip(names, args, strict=False)) | kwargs
         _leaks.refuse_continuing(named)
-        _leaks.refuse_ngrams(config, named)
+        _mixers.refuse_call(config, named)
         outer = getattr(_running, "call", None)
         call = _running.call = Call(config, named, [])
         try:

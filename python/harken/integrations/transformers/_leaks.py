@@ -9,10 +9,7 @@ from transformers import Cache
 from transformers.utils.import_utils import is_tracing
 
 from harken import Unsupported
-from harken.integrations.transformers._samples import restarts
 
-# Layers that carry a state from each token to the next.
-_RECURRENT = ("linear_attention", "conv", "hybrid", "hybrid_sliding")
 # Layers that pool tokens into keys, which their model joins to the mask.
 _COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention")
 # The attribute of a cache that says whether a row of it holds several samples. It is a tensor, so a graph can set it.
@@ -23,18 +20,6 @@ def compresses(config: Any) -> bool:
     return any(kind in _COMPRESSED for kind in getattr(config, "layer_types", None) or ())
 
 
-def refuse_recurrence(config: Any, arguments: Mapping[str, Any], opens: Tensor) -> None:
-    if compresses(config):
-        refuse_pooling(opens)
-    has_offsets = arguments.get("cu_seq_lens_q") is not None or arguments.get("seq_idx") is not None
-    if not has_offsets and any(kind in _RECURRENT for kind in getattr(config, "layer_types", None) or ()):
-        refuse_if(
-            opens.any(),
-            "position_ids pack several samples into a row, but this model's recurrent or convolution layers would mix "
-            "them; give it one sample a row, or the cu_seq_lens_q or seq_idx that those layers take",
-        )
-
-
 def refuse_pooling(opens: Tensor) -> None:
     """DeepSeek-V4's compressors and MiniMax M3's indexers take no offsets."""
     refuse_if(
@@ -42,17 +27,6 @@ def refuse_pooling(opens: Tensor) -> None:
         "several samples share a row, but this model pools the keys of neighbouring tokens, which would mix them; "
         "give it one sample a row",
     )
-
-
-def refuse_ngrams(config: Any, arguments: Mapping[str, Any]) -> None:
-    """MobileBERT and BLT embed each token together with its neighbours."""
-    positions, mask = arguments.get("position_ids"), arguments.get("attention_mask")
-    if positions is None or not (getattr(config, "trigram_input", False) or hasattr(config, "cross_attn_k")):
-        return
-    real = mask[:, -positions.shape[-1] :].bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
-    batch, tokens = len(positions if real is None else real), positions.shape[-1]
-    if (opens := restarts(positions, (batch, tokens, tokens), real, cached=False)) is not None:
-        refuse_if(opens.any(), "position_ids pack several samples into a row, but this model embeds n-grams of tokens")
 
 
 def refuse_mask(visible: Tensor, opens: Tensor) -> None:

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from harken.integrations.transformers._sight import Shape, changes
 
+# A bias as low as this leaves a key no weight in practice, which is how older models hide one.
+_WEIGHTLESS = -1e3
+
 
 def restarts(positions: object, size: Shape, real: Tensor | None, cached: bool | Tensor) -> Tensor | None:
     """[B, Sq]: the tokens that open a sample after another. None if these are not the queries' positions.
@@ -33,6 +36,11 @@ def at_offsets(starts: Tensor, size: Shape) -> Tensor:
     """The same from `cu_seq_lens_q`."""
     tokens = torch.arange(size[0] * size[1], device=starts.device)
     return changes(torch.searchsorted(starts, tokens, right=True).view(size[:2]))
+
+
+def visible(mask: Tensor) -> Tensor:
+    """[B, Sq, Sk]: the keys to which any head of a 4-D mask gives weight."""
+    return (mask if mask.dtype == torch.bool else mask > _WEIGHTLESS).any(1)
 
 
 def chunk_places(place: Tensor, origin: Tensor, opens: Tensor | None, size: int) -> Tensor:

@@ -12,8 +12,6 @@ from harken.integrations.transformers._sight import Shape, overlap
 
 # An additive mask hides a key with its type's least value, or with anything as low as this.
 HIDDEN = -1e9
-# A bias as low as this leaves a key no weight in practice, which is how older models hide one.
-_WEIGHTLESS = -1e3
 
 
 class Masks(NamedTuple):
@@ -65,7 +63,7 @@ def from_tensor(mask: Tensor, size: Shape, call: _calls.Call | None) -> Masks:
 def _refuse_mixed_samples(mask: Tensor, size: Shape, positions: Tensor) -> None:
     _, queries, keys = size
     if keys >= queries > 1:
-        visible = (mask if mask.dtype == torch.bool else mask > _WEIGHTLESS).any(1).expand(size)
+        visible = _samples.visible(mask).expand(size)
         real = visible.diagonal(keys - queries, 1, 2)
         if (opens := _samples.restarts(positions, size, real, cached=keys > queries)) is not None:
             _leaks.refuse_mask(visible, opens)
