@@ -166,7 +166,7 @@ inline constexpr uint32_t kMostShortItemTiles = 9;
 // For each multiprocessor, where a row is no multiple of 32 bytes. TMA loads such tiles at under half its speed.
 inline constexpr int kMostSlowShortTiles = 5;
 
-// The kernel for a few decodes of up to 16 rows. Of the score operations it has only softcap.
+// The kernel for a few decodes, 16 rows to an item. Of the score operations it has only softcap.
 struct SmallDecodeShape {
   int head_dim;
   int keys;  // As in kShapes, for the same bits.

@@ -52,8 +52,9 @@ class Consumer {
  private:
   static constexpr bool kReadsGathered = Config::kGathersKeys && !Config::kFp8;
   // Between items, it reads shared memory only while a product runs: it starts the last P V before it looks for the
-  // next item, and keeps that item's span. This loses where the consumer then waits for its turn or for Q.
-  static constexpr bool kHurries = !Config::kPingPong && Config::kQueryStages > 1;
+  // next item, and keeps that item's span. This loses where the consumer then waits for its turn or for Q. With
+  // jobs, ptxas would serialise the products.
+  static constexpr bool kHurries = !Config::kPingPong && Config::kQueryStages > 1 && !Config::kRunsJobs;
 
   // On entry the first tile's scores are ready. On return the last tile's weights still wait for their values.
   HARKEN_DEVICE void walk_tiles() {
