@@ -66,7 +66,7 @@ inline constexpr size_t kFieldCount = 0 HARKEN_FIELDS(HARKEN_ONE);
 #undef HARKEN_ONE
 
 // Its tensors are the caller's descriptions, which must outlive it.
-struct Call {
+struct Call {  // NOLINT(*.Padding): its members are in the order of the table of fields.
   explicit Call(op::Set operation) : operation(operation) {}
 
   op::Set operation;        // One of them, and never kAppend.

@@ -61,6 +61,9 @@ def pytest_generate_tests(metafunc):
         test = metafunc.definition
         owed_by_all = test.path.name in RESULTS and not test.get_closest_marker("edge")
         targets = [target for target in TARGETS if owed_by_all or not target.borrowed]
+        if test.path.name == "test_shared_prefixes.py" and not test.get_closest_marker("smoke"):
+            # Prefixes must be long, which is slow on a CPU.
+            targets = [x for x in targets if x.on_gpu or (x.provider == "cpu" and x.dtype != torch.float16)]
         metafunc.parametrize("target", targets, ids=str, indirect=True)
 
 

@@ -16,7 +16,7 @@ EvenBatch plan_even_batch(const Problem& problem, const Tiling& tiling) {
   // Most masks are about causal, and an order that suits those does others no harm.
   const Window window = mask_needed(problem) >= Mask::kRanges ? Window{.right = 0} : problem.window;
   const uint32_t tail_units = count_tail_units(sequence, window, units, row_tiles, tiling.blocks);
-  const uint64_t key_bytes = (problem.k.columns + problem.v.columns) * (is_fp8(problem.fp8) ? 1 : 2);
+  const uint64_t key_bytes = uint64_t{is_fp8(problem.fp8) ? 1U : 2U} * (problem.k.columns + problem.v.columns);
   const uint64_t unit_bytes = key_bytes * sequence.k_len / tiling.units_of_a_group;
   return {.items = units * row_tiles,
           .units = units,

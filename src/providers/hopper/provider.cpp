@@ -49,7 +49,7 @@ bool suits_short(const Problem& problem, Mask mask, const ShortShape& shape, int
   const bool has_whole_sectors = (problem.q.columns | problem.v.columns) % 16 == 0;
   return tiles <= kMostShortItemTiles &&
          items <= smaller<int64_t>(int64_t{shape.most_items} * multiprocessors, INT32_MAX) &&
-         (has_whole_sectors || items * tiles <= kMostSlowShortTiles * multiprocessors);
+         (has_whole_sectors || items * tiles <= int64_t{kMostSlowShortTiles} * multiprocessors);
 }
 
 // Says whether it has run the call.

@@ -66,7 +66,7 @@ bool try_forward(const Problem& problem, const Policies& needs, const Tiling& ti
       !fits_a_pool(problem.k, problem.k_table) || !fits_a_pool(problem.v, problem.v_table)) {
     return false;
   }
-  const size_t partial_size = kWarpRows / kPartialRows * partial_bytes(shape->head_dim);
+  const size_t partial_size = size_t{kWarpRows / kPartialRows} * partial_bytes(shape->head_dim);
   const auto partials = smaller<uint32_t>(workspace_bytes(problem, tiling) / partial_size, 2 * kMostSplitRows);
   if (!is_faster(problem, *shape, partials)) return false;
 
