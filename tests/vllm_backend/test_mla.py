@@ -69,6 +69,7 @@ def test_a_whole_query_and_one_without_rope(rope):
     """Called as vLLM calls it, for what DeepSeek-V3 does not reach. The cache is FP8, with a scale."""
     impl = object.__new__(mla.HarkenMLAImpl)
     vars(impl).update(kv_lora_rank=16, qk_rope_head_dim=rope, scale=0.2, _fp8=torch.float8_e4m3fn, _invariance="batch")
+    impl._caches_prefixes = False
     rows, q, scale = torch.randint(-8, 8, (5, 16 + rope)) / 4, torch.randn(1, 3, 16 + rope), torch.tensor(0.25)
     cache = torch.zeros(2, 16, 16 + rope, dtype=torch.uint8)
     impl.do_kv_cache_update(rows[:, :16], rows[:, None, 16:], cache, torch.arange(16, 21), "fp8", scale, False)
