@@ -58,6 +58,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "glm_moe_dsa": SPARSE | {"indexer_types": ["full", "shared"]},
     "hy_v4": SPARSE | {"indexer_types": ["full", "shared"], "hc_mult": 2},  # It has sinks.
     "qwen4_text": QWEN4,
+    "clip_text_model": ENCODER | {"eos_token_id": 2},
     "bloom": {},
     "t5": {"d_ff": 64},
 }
@@ -71,7 +72,7 @@ class Target(NamedTuple):
 
 @cache
 def _seeded(name: str) -> Any:
-    headless = ("bert", "modernbert", "roberta", "qwen2_vl_text", "layoutlm", "bart", "t5")
+    headless = ("bert", "modernbert", "roberta", "qwen2_vl_text", "layoutlm", "bart", "t5", "clip_text_model")
     factory = AutoModel if name in headless else AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)

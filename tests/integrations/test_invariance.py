@@ -47,7 +47,7 @@ def test_a_padded_row_has_the_same_bits_alone_and_in_any_batch(target: Target, k
     together = attend(kind, config, qkv, padding)
     for rows in ([0], [1], [2], [3], [0, 1], [3, 0], [4, 1]):
         assert torch.equal(attend(kind, config, qkv[:, rows], padding[rows]), together[rows])
-    assert together[padding == 0].any() == (kind == "full")
+    assert together[padding == 0].any() == kind.startswith("full")
 
 
 @pytest.mark.usefixtures("_token_invariance")

@@ -22,6 +22,11 @@ def keys_seen(mask: Any, size: tuple[int, int, int], **options: Any) -> Tensor:
     return out[:, :, 0] > 0
 
 
+def or_all(visible: Tensor) -> Tensor:
+    """As in eager attention, a query that is left no key weighs them all."""
+    return visible | ~visible.any(-1, keepdim=True)
+
+
 def band(queries: int, keys: int, left: int, right: int) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries + right).triu(keys - queries - left)
 
@@ -29,7 +34,7 @@ def band(queries: int, keys: int, left: int, right: int) -> Tensor:
 def test_every_small_mask_is_followed() -> None:
     for bits in product([False, True], repeat=9):
         mask = torch.tensor(bits).view(1, 3, 3)
-        assert torch.equal(keys_seen(mask[:, None], (1, 3, 3)), mask)
+        assert torch.equal(keys_seen(mask[:, None], (1, 3, 3)), or_all(mask))
 
 
 @pytest.mark.parametrize(

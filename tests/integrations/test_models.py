@@ -103,13 +103,15 @@ def test_a_static_cache_compiles_once_and_whole(device: str) -> None:
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("name", ["llama", "bert"])
-def test_a_padded_batch_compiles_whole(target: Target, name: str, side: str) -> None:
+@pytest.mark.parametrize(("name", "has_head"), [("llama", True), ("llama", False), ("bert", False)])
+def test_a_padded_batch_compiles_whole(target: Target, name: str, has_head: bool, side: str) -> None:
     tokens, mask = random_tokens(4, 19, device=target.device), padding_mask(LENGTHS, side, target.device)
-    weights = torch.randn(sum(LENGTHS), 64).to(target.device)
+    weights = torch.randn(sum(LENGTHS), 97 if has_head else 64).to(target.device)
 
     def run(model: Any, wrap: Any = lambda model: model) -> Tensor:
-        hidden = wrap(model.base_model)(tokens, attention_mask=mask, use_cache=False)[0][mask.bool()]
+        hidden = wrap(model if has_head else model.base_model)(tokens, attention_mask=mask, use_cache=False)[0][
+            mask.bool()
+        ]
         return torch.cat([hidden.flatten().float(), gradients(model, (hidden * weights).sum())])
 
     torch.compiler.reset()
@@ -163,14 +165,14 @@ def test_packed_sequences_and_their_gradients(target: Target, name: str, marks: 
 @pytest.mark.parametrize("name", [*DECODERS, "bert"])
 def test_gradients_of_a_padded_batch_with_checkpointing(target: Target, name: str, side: str) -> None:
     tokens, mask = random_tokens(4, 19, device=target.device), padding_mask(LENGTHS, side, target.device)
-    weights = torch.randn(sum(LENGTHS), 64).to(target.device)
+    weights = torch.randn(sum(LENGTHS), 64 if name == "bert" else 97).to(target.device)
 
     def run(model: Any) -> Tensor:
         model.activation_checkpointing_enable()
         for module in model.train().modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
-        hidden = model.base_model(tokens, attention_mask=mask, use_cache=False)[0]
+        hidden = model(tokens, attention_mask=mask, use_cache=False)[0]
         return gradients(model, (hidden[mask.bool()] * weights).sum())
 
     assert_matches_eager(name, target, run)

@@ -1,4 +1,4 @@
-"""Models that run only on eager attention and SDPA get eager attention's results at padding, which BLT reads."""
+"""Causal models whose padding may be read, as BLT's and a text encoder's is, get eager attention's results there."""
 
 import random
 from functools import partial
@@ -13,7 +13,14 @@ from transformers import masking_utils as masks
 from transformers.models.blt.modeling_blt import eager_attention_forward
 
 from harken.integrations.transformers import _masks, _packing, _padding
-from integrations.models import Target, assert_as_good, padding_mask, random_tokens, relative_error, tiny
+from integrations.models import (
+    Target,
+    assert_as_good,
+    assert_matches_eager,
+    padding_mask,
+    random_tokens,
+    relative_error,
+)
 from integrations.sweep import checks
 from integrations.sweep.runner import _build, _config, _sharpened
 from integrations.test_patterns import KNOWN, OTHERS, TOKENS
@@ -49,13 +56,12 @@ def test_padded_blt(config: Any, target: Target, side: str, patches: Any) -> Non
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_bart_with_an_empty_encoder_row_matches_sdpa(side: str) -> None:
-    inputs = {"input_ids": random_tokens(3, 9), "attention_mask": padding_mask([9, 0, 4], side)}
-    inputs["decoder_input_ids"] = random_tokens(3, 5)
-    models = tiny("bart"), tiny("bart", "sdpa")
-    ours, truth = (checks.with_gradients(model, model(**inputs)[0].flatten()) for model in models)
-    for part, result in ours.items():
-        assert relative_error(result, truth[part]) < 5e-5
+@pytest.mark.parametrize("name", ["clip_text_model", "llama", "gemma2"])
+def test_hidden_states_at_padding(target: Target, name: str, side: str) -> None:
+    """A diffusion model may read all its text encoder's positions, with no mask."""
+    tokens, mask = random_tokens(3, 9, device=target.device), padding_mask([9, 0, 2], side, target.device)
+    assert_matches_eager(name, target, lambda model: model.base_model(tokens, mask)[0])
+    assert_matches_eager(name, target, lambda model: model(tokens, mask, output_hidden_states=True).hidden_states[1])
 
 
 def checkpointed(model: Any) -> Any:

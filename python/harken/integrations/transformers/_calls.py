@@ -21,6 +21,7 @@ class Call(NamedTuple):
     config: Any
     arguments: dict[str, Any]
     opens: list[Tensor]  # The tokens that open a sample after another, once a mask has found any.
+    returns_states: bool  # Whether the outermost call hands out hidden states, in which anyone may read the padding.
 
     @property
     def positions(self) -> Tensor | None:
@@ -54,6 +55,11 @@ def own_positions() -> Tensor | None:
     """Those of the innermost call to any model, unless a mask there may be over an encoder's keys."""
     call: Call | None = getattr(_running, "call", None)
     return None if call is None or call.crosses else call.positions
+
+
+def returns_states() -> bool:
+    call: Call | None = getattr(_running, "call", None)
+    return call is not None and call.returns_states
 
 
 def note_samples(opens: Tensor) -> None:
@@ -97,7 +103,9 @@ def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Cal
         _leaks.refuse_continuing(named)
         _mixers.refuse_call(config, named)
         outer = getattr(_running, "call", None)
-        call = _running.call = Call(config, named, [])
+        has_no_head = self.base_model is self if outer is None else outer.returns_states
+        is_asked = named.get("output_hidden_states") or getattr(config, "output_hidden_states", False)
+        call = _running.call = Call(config, named, [], has_no_head or bool(is_asked))
         try:
             output = run(self, *args, **kwargs)
         finally:

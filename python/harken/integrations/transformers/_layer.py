@@ -111,27 +111,32 @@ def attention(
     elif isinstance(mask, Layout):
         mask = _fitted(mask, size, None if _crosses(module) else positions)
 
+    has_sinks = s_aux is not None or sinks is not None  # In eager attention too, they take all an empty row's weight.
+
     def finished(out: Tensor, empty: Tensor | None) -> tuple[Tensor, None]:
-        has_sinks = s_aux is not None or sinks is not None  # In eager attention too, they then take all the weight.
-        return out if empty is None or has_sinks else _padding.fill(out, empty, q, k, v, scaling), None
+        biases = [x for x in (position_bias, mask) if isinstance(x, Tensor)]
+        return out if empty is None or has_sinks else _padding.fill(out, empty, (q, k, v), biases, options), None
 
     if isinstance(mask, Layout):
-        sight, form, empty = mask.sight, mask.form, mask.empty
         if given is not None:
-            _refuse_offsets(size, sight.real_k)
+            _refuse_offsets(size, mask.sight.real_k)
+        can_level = not (has_sinks or softcap or q.dtype == torch.float16)  # Faint scores miss a cap, or underflow.
+        if can_level and mask.empty is not None and mask.opened is not None:
+            (q, k, position_bias), mask = _padding.level(mask.empty, q, k, position_bias), mask.opened
+        sight, form, empty = mask.sight, mask.form, mask.empty
         if not is_biased and sight.mask is None and (given is None or sight.bounds is None):
             options["window_size"], form = sight.window, form if given is None else _cut_twice(given, form, size)
             if isinstance(form, Packing):
                 return finished(_attend.packed(q, k, v, form, options), empty)
             if isinstance(form, Span):
                 return finished(_attend.in_place(q, k, v, form, options), empty)
-            return harken.flash_attn_func(q, k, v, **options), None
+            return finished(harken.flash_attn_func(q, k, v, **options), empty)
         masks, is_shifted = _tensors.from_layout(mask), mask.has_dropped_keys or sight.opens is not None
     else:
         config = getattr(module, "config", None)
         call = None if _crosses(module) or given is not None else _calls.running(config)
         masks, is_shifted = _tensors.from_tensor(mask, size, call), sliding_window is not None
-        empty = _padding.empty_rows_of_tensor(masks.mask) if _padding.may_be_read(type(config)) else None
+        empty = None if has_sinks else _padding.empty_rows_of_tensor(masks.mask, type(config))
 
     if invariance == "token" and (is_shifted or given is not None):
         raise Unsupported(

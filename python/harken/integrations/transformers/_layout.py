@@ -48,7 +48,8 @@ class Layout:
     has_dropped_keys: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
-    empty: Tensor | None = None  # [B, Sq]: the queries that see no key, if the model may read their results.
+    empty: Tensor | None = None  # [B, Sq, 1]: the queries that see no key, if their results may be read.
+    opened: "Layout | None" = None  # If those are whole rows of the batch: the layout in which they see all their keys.
     # If the mask was made with no positions in sight: from a layer's, the layout of their samples, if they mark any.
     split: Callable[[object], "Layout | None"] | None = None
 

@@ -32,7 +32,7 @@ class _Request(NamedTuple):
     is_anchored: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
-    reads_padding: bool = False  # Whether padded queries must give what they give in eager attention.
+    reads_padding: bool = False  # Whether padded queries, and any that see no key, must give eager attention's results.
 
 
 def from_function(
@@ -71,15 +71,16 @@ def from_function(
     own_keys = (causal or q_length == kv_length) and (spare is None or spare >= 0)
     # A full mask's padded queries may be cross attention's real ones, so they take part.
     real_q = padding[:, slots] if padding is not None and own_keys and not is_full else None
+    # An encoder cannot know who reads its padding, and a real query may see nothing in any mask but a known causal one.
+    reads_padding = not (causal and own_keys) or pattern is None
     # A decode step's query is not padding, which a graph could not tell.
-    reads_padding = _padding.may_be_read(type(config)) and not (causal and q_length == 1)
+    reads_padding = reads_padding or (q_length != 1 and (_calls.returns_states() or _padding.may_be_read(type(config))))
     values = None
     if pattern is None or not _has_runs(pattern, size, own_keys, None if reads_padding else padding, use_vmap):
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         pattern, values = Pattern(), sdpa_mask(*size, q_offset, kv_offset, mask_function, padding, **options)  # type: ignore[arg-type]
-    types = dtype, type(config) in _calls.BOOLEAN_MASKS
-    request = _Request(size, slots, kv_offset, spare, pattern, padding, real_q, values, invariance == "token", *types)
-    request = request._replace(reads_padding=reads_padding)
+    settings = invariance == "token", dtype, type(config) in _calls.BOOLEAN_MASKS, reads_padding
+    request = _Request(size, slots, kv_offset, spare, pattern, padding, real_q, values, *settings)
 
     if q_length == 1 or not own_keys:
         return _lay_out(request, None)
@@ -138,7 +139,11 @@ def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
         return layout
     if layout.sight.real_q is not None:
         layout = _lay_out_real_queries(request._replace(real_q=None), opens)
-    return replace(layout, empty=_padding.empty_rows(layout.sight))
+    empty, opened, (window, *rules) = _padding.empty_rows(layout.sight), None, request.pattern
+    is_full = window == FULL and all(x is None for x in (*rules, request.values))
+    if is_full and empty is not None and request.padding is not None:
+        opened = _lay_out_real_queries(request._replace(padding=request.padding | empty[:, 0], real_q=None), opens)
+    return replace(layout, empty=empty, opened=opened)
 
 
 def _lay_out_real_queries(request: _Request, opens: Tensor | None) -> Layout:
