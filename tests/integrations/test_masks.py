@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from transformers.masking_utils import create_causal_mask
 
 import harken
-from harken.integrations.transformers import register
+from harken.integrations.transformers import _calls, register
 from integrations.models import Target, assert_matches_eager, padding_mask, random_tokens, tiny
 
 
@@ -122,7 +122,8 @@ def test_a_batch_of_one_is_shared(queries: int, keys: int) -> None:
         lambda mask: mask < 0,
     ],
 )
-def test_a_model_that_computes_with_its_mask_gets_eager_attentions(use: Any) -> None:
+def test_a_model_that_computes_with_its_mask_gets_eager_attentions(use: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(_calls, "BOOLEAN_MASKS", set())  # Another test may have built a Llama, which runs on SDPA.
     ours, truth = (
         create_causal_mask(tiny("llama", attention).config, torch.zeros(2, 6, 64), padding_mask([6, 4], "right"), None)
         for attention in ("harken", "eager")

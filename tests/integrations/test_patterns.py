@@ -111,6 +111,7 @@ def test_no_layer_reads_a_value_on_the_host(name: str, monkeypatch: pytest.Monke
 
     def guarded(*args: Any, **options: Any) -> Any:
         with monkeypatch.context() as patch:
+            patch.setattr(Tensor, "is_cpu", False)  # There a layer may look, as that costs no wait.
             for read in ("__bool__", "__int__", "__index__", "item", "tolist", "nonzero"):
                 patch.setattr(Tensor, read, lambda *_: pytest.fail("a layer would wait for the GPU"))
             calls.append(attend(*args, **options))
