@@ -132,7 +132,7 @@ def test_a_lone_encoder_gives_every_position(target: Target, name: str) -> None:
     assert_matches_eager(name, target, lambda model: model(tokens, mask)[0])
 
 
-@pytest.mark.parametrize("name", ["bert", "llama"])
+@pytest.mark.parametrize("name", ["bert", "llama", "llama4_text"])
 def test_a_graph_of_a_padded_batch_fills_no_rows(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
     """It would pay for that in every layer, whatever the batch held."""
     monkeypatch.delattr(_padding, "fill")

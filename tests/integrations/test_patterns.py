@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers import masking_utils as masks
 
 from harken import Unsupported
-from harken.integrations.transformers import _masks, _packing, register
+from harken.integrations.transformers import _calls, _masks, _packing, register
 from integrations.models import Target, assert_matches_eager, gradients, padding_mask, random_tokens, tiny
 from integrations.test_masks import keys_seen
 
@@ -41,9 +41,11 @@ OTHERS = {
 }
 
 
+@pytest.mark.parametrize("is_read", [False, True], ids=["unread", "read"])
 @pytest.mark.parametrize("mode", ["batch", "token", "traced"])
 @pytest.mark.parametrize("name", KNOWN | OTHERS)
-def test_any_step_with_any_padding(name: str, mode: str, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_any_step_with_any_padding(name: str, mode: str, is_read: bool, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(_calls, "returns_states", lambda: is_read)
     register(invariance="token" if mode == "token" else "batch")
     for module in (_masks, _packing):
         monkeypatch.setattr(module, "is_tracing", lambda _: mode == "traced")

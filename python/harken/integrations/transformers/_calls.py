@@ -103,9 +103,10 @@ def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Cal
         _leaks.refuse_continuing(named)
         _mixers.refuse_call(config, named)
         outer = getattr(_running, "call", None)
-        has_no_head = self.base_model is self if outer is None else outer.returns_states
+        # Some models with a head, such as Llama 4, misname their base model, and so pass for it.
+        is_bare = self.base_model is self and not hasattr(self, "lm_head") if outer is None else outer.returns_states
         is_asked = named.get("output_hidden_states") or getattr(config, "output_hidden_states", False)
-        call = _running.call = Call(config, named, [], has_no_head or bool(is_asked))
+        call = _running.call = Call(config, named, [], is_bare or bool(is_asked))
         try:
             output = run(self, *args, **kwargs)
         finally:

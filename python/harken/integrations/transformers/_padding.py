@@ -90,7 +90,7 @@ def fill(out: Tensor, empty: Tensor, qkv: tuple[Tensor, ...], biases: list[Tenso
     (q, k, v), empty = qkv, empty.to(out.device)
     # The mean of the values, by a kernel whose bits do not depend on the batch.
     zeros = v.new_zeros(v.shape[0], 1, q.shape[2], v.shape[3])
-    rows = harken.flash_attn_func(zeros, v.detach(), v, deterministic=options["deterministic"])
+    rows: Tensor = harken.flash_attn_func(zeros, v.detach(), v, deterministic=options["deterministic"])
     biases = [x for x in biases if x.requires_grad]
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or biases):
         dtype = torch.bfloat16 if q.dtype == torch.float16 else q.dtype  # For its range.
