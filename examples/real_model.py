@@ -1,7 +1,7 @@
 """Saves the Q, K and V that every layer of a language model gives to attention, for `harken check`.
 
 python examples/real_model.py smollm.safetensors    # needs PyTorch and transformers
-harken check smollm.safetensors --causal            # needs neither, nor the model
+harken check smollm.safetensors --causal            # needs only safetensors
 """
 
 import argparse

@@ -72,18 +72,16 @@ def info() -> None:
 def check(
     file: Annotated[
         Path | None,
-        typer.Argument(
-            metavar="[FILE]", help="A .safetensors, .pt or .npz file of q, k and v, in place of the matrix."
-        ),
+        typer.Argument(metavar="FILE", help="Your own q, k and v, in a .safetensors, .pt or .npz file."),
     ] = None,
     *,
     provider: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Providers to check. Default: all that are available.")
     ] = None,
     case: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this case. Repeatable.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the matrix's values and the order of pages.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the built-in calls and the order of pages.")] = 0,
     layout: Annotated[
-        str | None, typer.Option(metavar="bshd|bhsd", help="For FILE: the order of tokens and heads.")
+        str | None, typer.Option(metavar="bshd|bhsd", help="For FILE: tokens before heads, or after them.")
     ] = None,
     causal: Annotated[bool, typer.Option("--causal", help="For FILE: a causal mask.")] = False,
     window: Annotated[str | None, typer.Option(metavar="LEFT,RIGHT", help="For FILE: window_size.")] = None,
@@ -93,7 +91,7 @@ def check(
         int | None, typer.Option(min=1, max=65536, help="For FILE: the page size. Default: 16.")
     ] = None,
 ) -> None:
-    """Check the providers against float64, on a seeded matrix of calls or on your own tensors."""
+    """Check the providers against float64, on built-in calls or on your own tensors."""
     from harken.check import command, matrix, tensor_file
 
     if layout is not None and layout.lower() not in HEADS_FIRST:
@@ -102,7 +100,7 @@ def check(
     given = ["--causal"] * causal + [f"{flag}={value}" for flag, value in values.items() if value is not None]
     if file is None:
         if given:
-            raise harken.InvalidArgument(f"{given[0]} applies to a FILE; the matrix sets its own options")
+            raise harken.InvalidArgument(f"{given[0]} applies to a FILE; the built-in calls set their own options")
         problems = matrix.problems(seed)
     else:
         options = {"causal": causal, "window_size": _window(window), "softmax_scale": scale, "softcap": softcap or 0.0}
@@ -138,10 +136,10 @@ def bench(
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every result to a CSV file.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the rates: .png, .svg or .pdf.")] = None,
     host_time: Annotated[
-        bool, typer.Option("--host-time", help="Instead, time the host's share of small eager calls to harken.")
+        bool, typer.Option("--host-time", help="Instead, time how long small eager calls keep the CPU.")
     ] = False,
 ) -> None:
-    """Time harken beside its peers. Nothing is timed before it is checked."""
+    """Time harken beside other libraries (peers). Nothing is timed before it is checked."""
     from harken.bench import export, selection
 
     if host_time and any([suite, shape, causal, case, dtype, only, peer, csv, plot]):

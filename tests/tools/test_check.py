@@ -52,15 +52,15 @@ def refusal(call, arguments):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Adds the provider `planted`: the reference, with a fault in its packed and paged calls."""
+    """Adds a provider, `planted` by default: the reference, with a fault in its packed and paged calls."""
     dense, packed, providers = harken.flash_attn_func, harken.flash_attn_varlen_func, harken.providers()
 
-    def install(fault):
+    def install(fault, name="planted"):
         def faulty(provider, **arguments):
             arguments["provider"] = "reference"
-            return fault(packed, arguments) if provider == "planted" else packed(**arguments)
+            return fault(packed, arguments) if provider == name else packed(**arguments)
 
-        monkeypatch.setattr(harken, "providers", lambda: [harken.Provider("planted", True, None), *providers])
+        monkeypatch.setattr(harken, "providers", lambda: [*providers, harken.Provider(name, True, None)])
         monkeypatch.setattr(harken, "flash_attn_varlen_func", faulty)
         monkeypatch.setattr(harken, "flash_attn_func", lambda *args, provider, **kwargs: dense(*args, **kwargs))
 
@@ -104,6 +104,13 @@ def test_a_planted_fault_is_caught_and_can_be_reproduced(harken_command, plant, 
 def test_a_planted_provider_without_a_fault_passes(harken_command, plant):
     plant(lambda call, arguments: call(**arguments))
     assert harken_command("check", "--provider=planted", "--case=full-float16", "--case=sink-bfloat16").status == 0
+
+
+@pytest.mark.parametrize("name", ["hopper", "ampere"])
+def test_tensor_cores_may_refuse_only_float32(harken_command, plant, name):
+    plant(refusal, name)
+    cases = ["--case=mla-qv-float16", "--case=head-512-bfloat16", "--case=ragged-float32"]
+    assert "4 of 4 calls missed" in harken_command("check", f"--provider={name}", *cases).out
 
 
 def test_the_reference_is_checked_too(harken_command, monkeypatch):

@@ -1,6 +1,7 @@
 """`harken check FILE` on a user's own tensors."""
 
 import shlex
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,13 @@ def offsets(**lists):
         (qkv(k_rows=(40,)) | offsets(cu_seqlens_q=[0, 1, 18], cu_seqlens_k=[0, 30, 35]), "total_q = 18, total_k = 35"),
         (qkv() | offsets(positions=[1]), "Not read: positions"),
         (qkv() | offsets(value=[1]), "Not read: value"),
+        (qkv() | offsets(**{f"w{i}": [1] for i in range(10)}), "w6, w7 and 2 more\n"),
+        (qkv() | {"past.key": qkv()["k"], "past.value": qkv()["v"]}, "Not read: past.key, past.value"),
+        (qkv() | offsets(cu_seq_lens_q=[0, 3, 20], CU_SEQ_LENS_K=[0, 5, 19]), "B = 2, total_q = 20, total_k = 19"),
+        (qkv() | offsets(cu_seqlens_q=[0, 3, 20], cu_seqlens_kv=[0, 5, 19]), "B = 2, total_q = 20, total_k = 19"),
+        (qkv(prefix="a.b.") | offsets(**{"a.cu_seqlens": [0, 3, 20]}), "B = 2"),
+        (qkv(prefix="a.") | offsets(cu_seqlens_q=[0, 9], **{"a.cu_seqlens": [0, 3, 20]}), "B = 2, total_q = 20"),
+        (qkv(prefix="a.") | offsets(cu_seqlens_q=[0, 9], **{"a.cu_seqlens_k": [0, 7]}), "total_q = 9, total_k = 7"),
     ],
 )
 def test_files_that_pass(harken_command, tensors, reading):
@@ -72,7 +80,7 @@ def test_every_layer_runs_with_the_options_and_a_miss_names_its_layer(harken_com
         ({"hidden": np.zeros(3)}, "no tensors named q, k and v"),
         ({"a.q": qkv()["q"], "a.k": qkv()["k"]}, "a: there is no tensor named v"),
         ({"Query": qkv()["q"], "xq": qkv()["q"]}, "could both be q"),
-        (qkv() | {"q": np.zeros((20, 4, 64), float8_e4m3fn)}, "q has a type that cannot be checked"),
+        (qkv() | {"q": np.zeros((20, 4, 64), float8_e4m3fn)}, "q cannot be read"),
         (qkv((), ()), "q has shape [4, 64]"),
         (qkv((1, 20), (20,)), "k has shape [20, 2, 64]"),
         (qkv((2, 5), (3, 5)), "k has batch size 3"),
@@ -83,6 +91,8 @@ def test_every_layer_runs_with_the_options_and_a_miss_names_its_layer(harken_com
         (qkv() | {"v": np.full((20, 2, 64), np.inf, bfloat16)}, "v has NaN or infinity"),
         (qkv((0,)), "q is empty"),
         (qkv((0, 5), (0, 5)), "q is empty"),
+        (qkv() | offsets(**{"meta.cu_seqlens": [0, 3, 20]}), "meta.cu_seqlens looks like the sequences' lengths"),
+        (qkv() | offsets(seq_lens=[3, 17]), "seq_lens looks like the sequences' lengths"),
         (qkv() | offsets(cu_seqlens=[0, 21]), "end within q's 20 rows"),
         (qkv() | offsets(cu_seqlens=[0, 9, 5, 20]), "never decrease"),
         (qkv() | offsets(cu_seqlens=[5, 15]), "must start at 0"),
@@ -150,6 +160,47 @@ def test_a_pytorch_file_may_nest_its_layers(harken_command):
     assert harken_command("check", "a.pt", "--case=layers.1").status == 0
 
 
+@pytest.mark.parametrize("names", [("q", "key", "value"), ("q", "K", "V"), ("Q", "k", "xv")])
+def test_names_may_be_mixed_within_a_set_and_between_sets(harken_command, names):
+    tensors = qkv(k_rows=(31,))
+    save_file(tensors | {f"b.{name}": x for name, x in zip(names, tensors.values(), strict=True)}, FILE)
+    run = harken_command("check", FILE, "--provider=reference")
+    assert "Not read" not in run.out
+    assert "All 4 calls" in run.out
+
+
+def test_a_pytorch_file_of_a_call_s_keyword_arguments(harken_command):
+    tensors = {name: torch.nn.Parameter(as_pytorch(x)) for name, x in qkv().items()}
+    torch.save(tensors | {"cu_seqlens": [0, 3, 20], "cu_seqlens_k": None, "causal": True}, "A.CKPT")
+    run = harken_command("check", "A.CKPT")
+    assert run.status == 0
+    assert run.out.startswith("Read as B = 2, total_q = 20, total_k = 20,")
+    assert "Not read: causal\n" in run.out
+
+
+def test_a_compressed_big_endian_npz(harken_command):
+    tensors = qkv(k_rows=(31,), dtype=np.float32)
+    save_file(tensors, FILE)
+    np.savez_compressed("a.npz", **{name: x.astype(">f4", order="F") for name, x in tensors.items()})
+    assert harken_command("check", "a.npz") == harken_command("check", FILE)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name", "cause"),
+    [
+        (lambda tensors: tuple(tensors.values()), "a.pt", 'it has 0, 1, 2. Save them by name, as in {"q": q'),
+        (lambda tensors: tensors["q"], "a.pt", "it has no names"),
+        (lambda tensors: defaultdict(list, tensors), "a.pt", "needs collections.defaultdict to load"),
+        (lambda tensors: {name: x.to("meta") for name, x in tensors.items()}, "a.pt", "q cannot be read"),
+        (dict, "a.dump", "expected a name that ends in .safetensors, .npz, .pt"),
+    ],
+)
+def test_a_pytorch_file_that_cannot_be_used_says_why(harken_command, wrap, name, cause):
+    torch.save(wrap({name: as_pytorch(x) for name, x in qkv(dtype=np.float32).items()}), name)
+    run = harken_command("check", name)
+    assert run.is_refusal(cause), run.err
+
+
 def test_a_file_that_is_not_what_its_name_says(harken_command):
     save_file(qkv(k_rows=(31,)), "a.bin")
     assert harken_command("check", "a.bin").status == 0
@@ -160,7 +211,7 @@ def test_a_file_that_is_not_what_its_name_says(harken_command):
 
 def test_no_file_s_objects_are_built(harken_command):
     torch.save({"q": Path("q")}, "a.pt")
-    assert harken_command("check", "a.pt").is_refusal("save a dict of tensors")
+    assert harken_command("check", "a.pt").is_refusal("save a plain dict of tensors")
     np.savez("a.npz", q=np.array([Path("q")]))
     assert harken_command("check", "a.npz").is_refusal("allow_pickle")
 

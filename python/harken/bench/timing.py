@@ -148,7 +148,8 @@ def open_clock(name: str | None) -> Clock:
     name = name or ("cuda" if gpus else "cpu")
     device = "cuda:0" if name == "cuda" else name
     if device == "cpu":
-        return Clock(torch.device(device), f"{devices()[0].description}, {torch.get_num_threads()} threads")
+        threads = torch.get_num_threads()
+        return Clock(torch.device(device), f"{devices()[0].description}, {threads} thread{'s' * (threads > 1)}")
     if device not in gpus:
         raise InvalidArgument(f"--device is {name!r}, but PyTorch has only {', '.join(['cpu', *gpus])}")
     return CudaClock(torch.device(device))

@@ -58,9 +58,6 @@ def compare(problem: Problem, providers: Sequence[str], seed: int) -> Iterator[O
 
 
 def _may_refuse(provider: str, problem: Problem) -> bool:
-    is_large = max(problem.q.shape[-1], problem.v.shape[-1]) > 256
-    if provider == "ampere" and (is_large or problem.beside_q):
-        return True
     return provider in BORROWED or (provider in TENSOR_CORES and problem.dtype == "float32")
 
 

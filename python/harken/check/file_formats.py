@@ -1,6 +1,7 @@
 """The tensors in a safetensors, NumPy or PyTorch file. Reading one runs none of its code."""
 
 import pickle
+import re
 import struct
 import zipfile
 import zlib
@@ -26,15 +27,18 @@ def read(path: Path, choose: Callable[[list[str]], Iterable[str]]) -> tuple[dict
         raise InvalidArgument(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     with path.open("rb") as stream:
         is_safetensors = stream.read(9)[8:] == b"{"  # Its header follows its length.
-    kind, opened = FORMATS.get(".safetensors" if is_safetensors else path.suffix.lower(), FORMATS[".safetensors"])
+    suffix = ".safetensors" if is_safetensors else path.suffix.lower()
+    if suffix not in FORMATS:
+        raise InvalidArgument(f"{path} is of no known format; expected a name that ends in {', '.join(FORMATS)}")
+    kind, opened = FORMATS[suffix]
     tensors = {}
     try:
         with opened(path) as readers:
             for name in choose(list(readers)):
                 try:
                     tensors[name] = readers[name]()
-                except (TypeError, AttributeError) as error:
-                    raise InvalidArgument(f"{path}: {name} has a type that cannot be checked: {error}") from error
+                except (TypeError, AttributeError, NotImplementedError, ValueError) as error:
+                    raise InvalidArgument(f"{path}: {name} cannot be read: {error}") from error
     except (InvalidArgument, Unsupported):
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
@@ -71,6 +75,11 @@ def _npz(path: Path) -> Iterator[Readers]:
         yield {name: partial(tensor, name) for name in file.files}
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether it is a number or a list of numbers."""
+    return all(isinstance(x, int | float) for x in (value if isinstance(value, list | tuple) else [value]))
+
+
 @contextmanager
 def _pytorch(path: Path) -> Iterator[Readers]:
     require("torch", f"reading {path}")
@@ -84,6 +93,8 @@ def _pytorch(path: Path) -> Iterator[Readers]:
     def walk(value: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Callable[[], Array]]]:
         if isinstance(value, torch.Tensor):
             yield ".".join(names), partial(array, value)
+        elif _is_plain(value):  # Lengths may be a list, and the user should hear that `causal` was not read.
+            yield ".".join(names), partial(np.asarray, value)
         elif isinstance(value, Mapping | list | tuple):
             for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from walk(inner, (*names, str(name)))
@@ -91,12 +102,14 @@ def _pytorch(path: Path) -> Iterator[Readers]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, LookupError, struct.error) as error:
-        raise InvalidArgument(f"{path} is cut off or holds more than tensors; save a dict of tensors") from error
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InvalidArgument(f"{path} needs {refused[1]} to load; save a plain dict of tensors") from error
+        raise InvalidArgument(f"{path} is cut off, or torch.save did not write it with its default settings") from error
     yield dict(walk(saved, ()))
 
 
 FORMATS: dict[str, tuple[str, Callable[[Path], AbstractContextManager[Readers]]]] = {
     ".safetensors": ("safetensors", _safetensors),
     ".npz": ("NumPy .npz", _npz),
-    **dict.fromkeys([".pt", ".pth", ".bin"], ("PyTorch", _pytorch)),
+    **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt"], ("PyTorch", _pytorch)),
 }

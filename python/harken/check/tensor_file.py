@@ -20,51 +20,100 @@ ROLES = {
     name: word[0]
     for word, plural in (("query", "queries"), ("key", "keys"), ("value", "values"))
     for name in (word[0], f"x{word[0]}", word, plural, f"{word}_states", f"{word}_layer")
-} | {name: role for role in OFFSETS for name in (role, role.replace("seqlens", "seq_lens"))}
+} | {
+    f"{stem}{side}": f"cu_seqlens{side[:2]}"
+    for stem in ("cu_seqlens", "cu_seq_lens")
+    for side in ("", "_q", "_k", "_kv")
+}
+LIKE_LENGTHS = re.compile(r"cu_?\w*lens|seq_?lens|lengths|seqused", re.IGNORECASE)
 MOST_LIKELY_HEADS = 256  # A longer axis is taken for tokens.
+NAMES_SHOWN = 8
+
+Names = dict[str, str]  # The file's name for each role.
 
 
-def _split(name: str) -> tuple[str, str | None]:
-    """The set that a tensor belongs to, and its role there."""
-    prefix, _, last = name.replace("/", ".").rpartition(".")
-    return prefix, ROLES.get(last.lower())
+def _by_prefix(names: list[str]) -> dict[str, dict[str, list[str]]]:
+    """For each prefix and role, the names that could have it."""
+    groups: dict[str, dict[str, list[str]]] = {}
+    for name in names:
+        prefix, _, last = name.replace("/", ".").rpartition(".")
+        if role := ROLES.get(last.lower()):
+            groups.setdefault(prefix, {}).setdefault(role, []).append(name)
+    return groups
 
 
-def _attention_inputs(names: list[str]) -> list[str]:
-    """Beside a `q`, a tensor named `keys` or `value` is something else."""
-    exact = [name for name in names if name.rpartition(".")[2] in TYPES]
-    return exact if any(_split(name)[1] == "q" for name in exact) else [x for x in names if _split(x)[1] is not None]
+def _sets(path: Path, names: list[str]) -> dict[str, Names]:
+    """Each prefix that has a query, with its tensors and the lengths that apply to them."""
+
+    def only(role: str, candidates: list[str]) -> str:
+        exact = [name for name in candidates if re.split(r"[./]", name)[-1] == role]
+        first, *others = exact or candidates  # Beside a `v`, a tensor named `value` is something else.
+        if others:
+            raise InvalidArgument(f"{path}: {first} and {others[0]} could both be {role}; expected only one of them")
+        return first
+
+    groups, sets = _by_prefix(names), {}
+    for prefix in sorted((prefix for prefix in groups if "q" in groups[prefix]), key=_natural_order):
+        roles = {role: groups[prefix][role] for role in "qkv" if role in groups[prefix]}
+        parts = prefix.split(".")
+        for depth in range(len(parts), -1, -1):  # The nearest lengths win, and `cu_seqlens` serves both sides.
+            if "cu_seqlens" not in roles:
+                outer = groups.get(".".join(parts[:depth]), {})
+                roles = {role: outer[role] for role in OFFSETS if role in outer} | roles
+        sets[prefix] = {role: only(role, candidates) for role, candidates in roles.items()}
+    if not sets:
+        raise InvalidArgument(
+            f"{path} has no tensors named q, k and v, or like layer0.q; it has {_some(names) or 'no names'}. "
+            'Save them by name, as in {"q": q, "k": k, "v": v}'
+        )
+    return sets
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
 
 
 def load(
     path: Path, options: Mapping[str, Any], page_size: int, heads_first: bool | None = None
 ) -> tuple[list[Problem], str]:
     """The file's problems, and a description that lets the user see how they were read."""
-    found, unread = file_formats.read(path, _attention_inputs)
-    sets: dict[str, dict[str, Array]] = {}
-    names: dict[tuple[str, str], str] = {}
-    for name, tensor in found.items():
-        prefix, role = _split(name)
-        assert role is not None
-        if tensor.dtype.name not in TYPES[role]:
-            raise InvalidArgument(f"{path}: {name} has dtype {tensor.dtype}; expected {' or '.join(TYPES[role])}")
-        if (other := names.setdefault((prefix, role), name)) != name:
-            raise InvalidArgument(f"{path}: {other} and {name} could both be {role}; expected only one of them")
-        sets.setdefault(prefix, {})[role] = tensor
+    sets: dict[str, Names] = {}
 
-    shared = {role: tensor for role, tensor in sets.get("", {}).items() if TYPES[role] is INTEGERS}
-    prefixes = [prefix for prefix, tensors in sets.items() if tensors.keys() & set("qkv")]
-    if not prefixes:
-        raise InvalidArgument(f"{path} has no tensors named q, k and v, or like layer0.q; it has {unread[:5]}")
+    def choose(names: list[str]) -> list[str]:
+        sets.update(_sets(path, names))
+        return [name for roles in sets.values() for name in roles.values()]
+
+    found, unread = file_formats.read(path, choose)
     problems = []
-    for prefix in sorted(prefixes, key=_natural_order):
+    for prefix, roles in sets.items():
         try:
-            tensors = _tokens_first(shared | sets[prefix], heads_first)
+            tensors = _typed(roles, found)
+            _require_known_lengths(tensors, unread)
+            tensors = _tokens_first(tensors, heads_first)
             problems.append(_problem(prefix or "qkv", tensors, options, Layout("paged", page_size)))
         except harken.Error as error:
             raise InvalidArgument(": ".join(filter(None, (str(path), prefix, str(error))))) from error
     readings = dict.fromkeys(map(_reading, problems))
-    return problems, "\n".join([*readings, *([f"Not read: {', '.join(unread)}"] if unread else [])])
+    return problems, "\n".join([*readings, *([f"Not read: {_some(unread)}"] if unread else [])])
+
+
+def _typed(roles: Names, found: Mapping[str, Array]) -> dict[str, Array]:
+    if missing := [role for role in "qkv" if role not in roles]:
+        raise InvalidArgument(f"there is no tensor named {' or '.join(missing)}")
+    for role, name in roles.items():
+        if found[name].dtype.name not in TYPES[role]:
+            raise InvalidArgument(f"{name} has dtype {found[name].dtype}; expected {' or '.join(TYPES[role])}")
+    return {role: found[name] for role, name in roles.items()}
+
+
+def _require_known_lengths(tensors: Mapping[str, Array], unread: list[str]) -> None:
+    """Packed tensors without their lengths would pass as one long sequence."""
+    stray = next(filter(LIKE_LENGTHS.search, unread), None)
+    if stray and tensors["q"].ndim == 3 and not tensors.keys() & OFFSETS:
+        raise InvalidArgument(
+            f"{stray} looks like the sequences' lengths; save their offsets beside q as cu_seqlens, or leave it out"
+        )
 
 
 def _reading(problem: Problem) -> str:
@@ -80,8 +129,6 @@ def _natural_order(name: str) -> str:
 
 
 def _tokens_first(tensors: dict[str, Array], heads_first: bool | None) -> dict[str, Array]:
-    if missing := [role for role in "qkv" if role not in tensors]:
-        raise InvalidArgument(f"there is no tensor named {' or '.join(missing)}")
     q, k = tensors["q"], tensors["k"]
     if q.ndim not in (3, 4):
         raise InvalidArgument(f"q has shape {list(q.shape)}; expected [B, Sq, Hq, D] or [total_q, Hq, D]")
