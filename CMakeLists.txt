@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(harken VERSION 0.1.0 LANGUAGES C CXX)
+project(harken VERSION 0.2.0 LANGUAGES C CXX)
 
 # pip has no short way to pass -D, so what prunes a build may come from the environment too.
 set(HARKEN_PROVIDERS "$ENV{HARKEN_PROVIDERS}" CACHE STRING "Providers to build; empty means all that can be built")
@@ -8,6 +8,7 @@ set(HARKEN_VENDOR "$ENV{HARKEN_VENDOR}" CACHE STRING "cuda, hip, musa, metax, il
 set(HARKEN_VENDOR_ROOT "$ENV{HARKEN_VENDOR_ROOT}" CACHE PATH "The toolkit of a vendor other than cuda, if it is elsewhere")
 option(HARKEN_SMOKE "Build only the kernel variants that the smoke tests need" "$ENV{HARKEN_SMOKE}")
 option(HARKEN_PYTHON "Build the Python extension" OFF)
+option(HARKEN_MANYLINUX "Make the Python extension fit for a manylinux wheel" OFF)
 option(HARKEN_TESTS "Build the C++ tests" OFF)
 option(HARKEN_WERROR "Fail on warnings, register spills and ptxas's performance notes" OFF)
 
@@ -87,6 +88,9 @@ include(cmake/install.cmake)
 
 if(HARKEN_PYTHON)
   add_subdirectory(python/binding)
+  if(HARKEN_MANYLINUX)
+    include(cmake/manylinux.cmake)
+  endif()
 endif()
 if(HARKEN_TESTS)
   enable_testing()

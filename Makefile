@@ -1,17 +1,37 @@
-# Everything goes into $(VENV), $(BUILD) and $(VLLM_VENV). See docs/building.md.
+# Everything goes into dist, $(VENV), $(BUILD), $(TOOLCHAIN) and $(VLLM_VENV). See docs/building.md.
 PYTHON ?= python3
 VENV ?= .venv
+MACHINE := $(shell uname -m)
+
+ifneq ($(filter wheel test-install test-vllm,$(MAKECMDGOALS)),)
+HARKEN_MANYLINUX := ON
+endif
+# A wheel for other machines has a compiler of its own, and so objects of its own. TOOLCHAIN= takes the system's.
+ifeq ($(HARKEN_MANYLINUX),ON)
+BUILD ?= build/wheel
+TOOLCHAIN ?= build/toolchain
+AUDITWHEEL_PLAT ?= manylinux_2_28_$(MACHINE)
+ifneq ($(TOOLCHAIN),)
+TRIPLE := $(MACHINE)-conda-linux-gnu
+CROSS := $(abspath $(TOOLCHAIN))/bin/$(TRIPLE)
+COMPILER := $(TOOLCHAIN)/ready
+WITH_COMPILER := CC=$(CROSS)-gcc CXX=$(CROSS)-g++ CUDAHOSTCXX=$(CROSS)-g++ GTest_ROOT=$(abspath $(TOOLCHAIN)) \
+	CMAKE_LIBRARY_PATH=$(abspath $(TOOLCHAIN))/$(TRIPLE)/sysroot/usr/lib64
+endif
+endif
+
 BUILD ?= build/main
 VLLM_VENV ?= build/vllm
 CLANG_TIDY ?= clang-tidy
 BIN := $(VENV)/bin
 
 # Passed even when empty, so that $(BUILD) does not remember an earlier run's.
-OPTIONS := HARKEN_PROVIDERS HARKEN_VENDOR HARKEN_VENDOR_ROOT HARKEN_ARCHS HARKEN_SMOKE HARKEN_WERROR HARKEN_TESTS
+OPTIONS := HARKEN_PROVIDERS HARKEN_VENDOR HARKEN_VENDOR_ROOT HARKEN_ARCHS HARKEN_SMOKE HARKEN_WERROR HARKEN_TESTS \
+	HARKEN_MANYLINUX
 # Without isolation the tools stay where they are, and a second build compiles only what changed.
 BUILT_HERE = --no-build-isolation --config-settings=build-dir=$(BUILD) \
 	$(foreach option,$(OPTIONS),--config-settings='cmake.define.$(option)=$($(option))')
-INSTALL = $(BIN)/pip install $(BUILT_HERE)
+INSTALL = $(WITH_COMPILER) $(BIN)/pip install $(BUILT_HERE)
 sources = $(shell git ls-files --cached --others --exclude-standard $(1))
 
 CMAKE = $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja
@@ -32,16 +52,27 @@ AARCH64 := --toolchain $(abspath cmake/aarch64.cmake) --install-prefix $(abspath
 
 .PHONY: run wheel develop test test-install test-vllm test-sanitizers test-aarch64 test-hip test-memcheck lint
 
-run: $(VENV)/build-tools
+run: $(VENV)/build-tools $(COMPILER)
 	$(INSTALL) .
 	$(BIN)/python examples/paged.py
 
-wheel: $(VENV)/build-tools
-	rm -f dist/harken-*.whl
-	$(BIN)/pip wheel $(BUILT_HERE) --no-deps --wheel-dir dist .
+# auditwheel gives the wheel its tag, and fails if it needs more of the system than the tag allows.
+wheel: $(VENV)/build-tools $(COMPILER)
+	rm -f dist/harken-* $(BUILD)/harken-*.whl
+	$(WITH_COMPILER) $(BIN)/pip wheel $(BUILT_HERE) --no-deps --wheel-dir $(BUILD) .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat $(AUDITWHEEL_PLAT) --only-plat -w dist $(BUILD)/harken-*.whl
+	$(BIN)/python -m build --sdist --no-isolation
+
+# g++ for glibc 2.28, and a GoogleTest that it can link.
+$(COMPILER):
+	@command -v micromamba >/dev/null || { echo 'A manylinux wheel needs micromamba, or TOOLCHAIN= in a manylinux_2_28' \
+		'container. For this machine alone, use "pip wheel ." instead. See docs/building.md.' >&2; false; }
+	micromamba create -qy -p $(abspath $(TOOLCHAIN)) --override-channels -c conda-forge \
+		gxx_impl_linux-$(MACHINE:x86_%=%)=12.2 sysroot_linux-$(MACHINE:x86_%=%)=2.28 gmock=1.14
+	touch $@
 
 develop test-install test-vllm: HARKEN_TESTS := ON
-develop: $(VENV)/build-tools
+develop: $(VENV)/build-tools $(COMPILER)
 	$(INSTALL) '.[dev]'
 
 test: develop
@@ -105,5 +136,5 @@ lint: develop
 
 $(VENV)/build-tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --upgrade cmake ninja scikit-build-core 'nanobind<4' apache-tvm-ffi
+	$(BIN)/pip install --upgrade cmake ninja scikit-build-core 'nanobind<4' apache-tvm-ffi auditwheel build patchelf
 	touch $@

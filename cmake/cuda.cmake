@@ -29,6 +29,8 @@ set(harken_least_arch 75)
 string(REGEX MATCHALL "[0-9]+" harken_archs "${HARKEN_ARCHS}")
 if(HARKEN_ARCHS STREQUAL "all")
   set(harken_archs 75 80 90 100 120)
+  # Half the size that the wheel's own compression leaves. Every driver that nvcc 12.9 needs can read it.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=size>")
 elseif(NOT harken_archs AND CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
   string(REGEX MATCHALL "[0-9]+" present "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
   foreach(arch IN LISTS present)
