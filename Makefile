@@ -16,7 +16,8 @@ TRIPLE := $(MACHINE)-conda-linux-gnu
 CROSS := $(abspath $(TOOLCHAIN))/bin/$(TRIPLE)
 COMPILER := $(TOOLCHAIN)/ready
 WITH_COMPILER := CC=$(CROSS)-gcc CXX=$(CROSS)-g++ CUDAHOSTCXX=$(CROSS)-g++ GTest_ROOT=$(abspath $(TOOLCHAIN)) \
-	CMAKE_LIBRARY_PATH=$(abspath $(TOOLCHAIN))/$(TRIPLE)/sysroot/usr/lib64
+	CMAKE_LIBRARY_PATH=$(abspath $(TOOLCHAIN))/$(TRIPLE)/sysroot/usr/lib64 \
+	CMAKE_ARGS="$$CMAKE_ARGS -DCMAKE_EXE_LINKER_FLAGS=-Wl,-rpath-link,$(abspath $(TOOLCHAIN))/lib"
 endif
 endif
 
@@ -48,9 +49,11 @@ EMULATOR := -DHARKEN_VENDOR=emulator -DHARKEN_PROVIDERS= -DHARKEN_ARCHS=
 EMULATED := 'tests/emulator/*.cpp' 'tests/cpp/emulated_*.cpp'
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 NEW_CLANG := $(abspath $(BUILD))-hip/clang
+OLDEST_NVCC := $(abspath $(BUILD))-oldest-nvcc
 AARCH64 := --toolchain $(abspath cmake/aarch64.cmake) --install-prefix $(abspath $(BUILD))-aarch64/googletest
 
-.PHONY: run wheel develop test test-install test-vllm test-sanitizers test-aarch64 test-hip test-memcheck lint
+.PHONY: run wheel develop test test-install test-vllm test-sanitizers test-aarch64 test-hip test-oldest-nvcc \
+	test-memcheck lint
 
 run: $(VENV)/build-tools $(COMPILER)
 	$(INSTALL) .
@@ -63,7 +66,7 @@ wheel: $(VENV)/build-tools $(COMPILER)
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat $(AUDITWHEEL_PLAT) --only-plat -w dist $(BUILD)/harken-*.whl
 	$(BIN)/python -m build --sdist --no-isolation
 
-# g++ for glibc 2.28, and a GoogleTest that it can link.
+# Debian 12's version of g++, but for glibc 2.28, and a GoogleTest that it can link.
 $(COMPILER):
 	@command -v micromamba >/dev/null || { echo 'A manylinux wheel needs micromamba, or TOOLCHAIN= in a manylinux_2_28' \
 		'container. For this machine alone, use "pip wheel ." instead. See docs/building.md.' >&2; false; }
@@ -115,6 +118,14 @@ test-hip: $(VENV)/build-tools
 			-include gpu/runtime/vendors/hip.hpp -DHARKEN_VENDOR_HEADER='"gpu/runtime/vendors/hip.hpp"' -DHARKEN_VENDOR_COMPILER \
 			-DHARKEN_GPU_TYPE=10 -S $$source -o $(BUILD)-hip/$$(basename $$source).gfx942.s || exit; \
 	done
+
+# The version in cmake/nvcc.cmake. One kernel stands for the rest, which take minutes.
+test-oldest-nvcc: $(VENV)/build-tools
+	micromamba create -qy -p $(OLDEST_NVCC)/cuda --override-channels -c conda-forge cuda-nvcc-impl=12.9
+	CUDACXX=$(OLDEST_NVCC)/cuda/bin/nvcc $(CMAKE) -B $(OLDEST_NVCC) -DHARKEN_PROVIDERS=hopper -DHARKEN_ARCHS=90a \
+		-DHARKEN_WERROR=ON
+	$(BIN)/cmake --build $(OLDEST_NVCC) \
+		--target CMakeFiles/harken_core.dir/src/providers/hopper/forward_varlen_BFLOAT16.cu.o
 
 # Without PyTorch's caching, every tensor is an allocation of its own, whose ends the sanitizer knows.
 test-memcheck: develop

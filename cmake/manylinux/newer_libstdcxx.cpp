@@ -7,4 +7,5 @@ template class std::basic_stringbuf<char>;
 template class std::basic_ostringstream<char>;
 
 // Weak, because the compilers of the manylinux images link a copy of their own.
+// NOLINTNEXTLINE(bugprone-std-namespace-modification)
 [[gnu::weak]] void std::__throw_bad_array_new_length() { throw std::bad_array_new_length(); }

@@ -3,7 +3,10 @@
 import os
 import shutil
 import subprocess
+import sysconfig
+import tarfile
 import venv
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -28,20 +31,27 @@ print(*(provider.name for provider in harken.providers()))
 """
 
 
+def run_installed(folder, environment, program, *arguments):
+    command = [folder / "venv" / "bin" / program, *arguments]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
 def install_and_run(source, folder, environment):
     """The providers of the installed package."""
-
-    def run(program, *arguments):
-        command = [folder / "venv" / "bin" / program, *arguments]
-        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
-
+    run = partial(run_installed, folder, environment)
     venv.create(folder / "venv", with_pip=True)
     run("pip", "install", "--no-compile", source)
     assert "reference" in run("harken", "info")
     run("python", shutil.copy(CHECKOUT / "examples" / "paged.py", folder))
-    return run("python", "-c", DESCRIBE).split()
+    providers = run("python", "-c", DESCRIBE).split()
+
+    # The README needs PyTorch, which is too large to install again. This puts it behind the new environment's packages.
+    (packages,) = folder.glob("venv/lib/*/site-packages")
+    (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    run("python", "-m", "pytest", f"{CHECKOUT}/tests/tools/test_docs.py::test_examples_run[README.md]")
+    return providers
 
 
 @pytest.fixture
@@ -54,10 +64,20 @@ def test_the_wheel(tmp_path, environment):
     assert wheel.stat().st_size <= 40e6
     assert install_and_run(wheel, tmp_path, environment) == [provider.name for provider in harken.providers()]
 
+    # It needs neither PyTorch's OpenMP library nor the system's.
+    maps = run_installed(tmp_path, environment, "python", "-c", "import harken; print(open('/proc/self/maps').read())")
+    loaded = {Path(word) for word in maps.split() if "libgomp" in word}
+    assert loaded == set(tmp_path.glob("venv/lib/*/site-packages/harken/lib/libgomp.so.1"))
 
-def test_the_checkout_without_nvcc(tmp_path, environment):
+
+def test_the_sdist_without_nvcc(tmp_path, environment):
+    (sdist,) = CHECKOUT.glob("dist/harken-*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        files = {member.name.partition("/")[2] for member in archive}
+    command = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    assert files - set(subprocess.check_output(command, cwd=CHECKOUT, text=True).splitlines()) == {"PKG-INFO"}
     hide_nvcc(environment, tmp_path)
-    assert install_and_run(CHECKOUT, tmp_path, environment) == ["cpu", "reference"]
+    assert install_and_run(sdist, tmp_path, environment) == ["cpu", "reference"]
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
