@@ -156,6 +156,9 @@ class TileScheduler {
       if (!step_to_next_group()) return {};
       plan_group();
     }
+    if constexpr (kSorted) {
+      if (memory_.summary.saw_shared_page()) return find_item_chunk_by_chunk();
+    }
     const int holder = __ffs(static_cast<int>(holders)) - 1;
     const uint32_t items_before = __shfl_sync(kAllLanes, walk().items_through_lane, holder - 1);
     uint32_t index = item_in_group() - (holder == 0 ? 0 : items_before);
@@ -169,6 +172,28 @@ class TileScheduler {
     if (kSorted) return {holder, index % heads, index / heads, chunks_after};
     const Place place = place_item(index, heads, DeviceDivider{plan.row_tiles}, DeviceDivider{plan.tail_units});
     return {holder, place.unit, place.row_tile, chunks_after};
+  }
+
+  // The order for sequences that share pages. Those that are split take turns with each chunk, the last one first, so
+  // that all but one of them find it in L2.
+  HARKEN_DEVICE Assignment find_item_chunk_by_chunk() {
+    const SequencePlan& plan = memory_.plans[lane_index()];
+    const uint32_t heads = problem_.k.heads, chunks = plan.split.is_split() ? plan.split.chunks.size() : 0;
+    const bool exists = walk().sequences_end - 32 + lane_index() < static_cast<uint32_t>(problem_.sequences);
+    const uint32_t turns = __reduce_max_sync(kAllLanes, chunks), first_turn = chunks > 0 ? turns - chunks : 0;
+    uint32_t index = item_in_group();
+#pragma unroll 1
+    for (uint32_t turn = 0;; ++turn) {
+      const uint32_t units = exists && turn - first_turn < larger(chunks, 1U) ? heads * plan.row_tiles : 0;
+      const uint32_t all = __reduce_add_sync(kAllLanes, units);
+      if (index < all) {
+        const uint32_t before = sum_through_lane(units) - units;
+        const int holder = floor_log2(__ballot_sync(kAllLanes, index - before < units));
+        index -= __shfl_sync(kAllLanes, before, holder);
+        return {holder, index % heads, index / heads, turn - __shfl_sync(kAllLanes, first_turn, holder)};
+      }
+      index -= all;
+    }
   }
 
   HARKEN_DEVICE bool step_to_next_group() {
