@@ -43,6 +43,7 @@ GPUS = [target for target in TARGETS if target.on_gpu and not target.borrowed]
 TRAINERS = [target for target in TARGETS if target.provider in TRAINING_PROVIDERS]
 GPU_TRAINERS = [target for target in TRAINERS if target.on_gpu]
 BORROWED = [target for target in TARGETS if target.borrowed]
+AMPERE = [target for target in TARGETS if target.provider == "ampere"]
 
 NEEDS = {
     "test_gpu.py": GPUS,
@@ -52,6 +53,7 @@ NEEDS = {
     "test_gpu_training.py": GPU_TRAINERS,
     "test_gpu_mask_training.py": GPU_TRAINERS,
     "test_borrowed.py": BORROWED,
+    "test_ampere_tiles.py": AMPERE,
 }
 collect_ignore = [name for name, targets in NEEDS.items() if not targets]
 
@@ -108,6 +110,11 @@ def _new_spoilt(like, *shape, **options):
 
 @pytest.fixture(params=GPUS, ids=str)
 def gpu(request):
+    return request.param
+
+
+@pytest.fixture(params=AMPERE, ids=str)
+def ampere(request):
     return request.param
 
 

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <bit>
 #include <span>
 
 #include "gpu/tensor_core/backward/params.hpp"
@@ -11,20 +12,33 @@
 
 namespace harken::tensor_core::ampere {
 
+// Of the forward kernel. They share a multiprocessor's registers, so that one's softmax overlaps another's products.
+inline constexpr int kMostBlocks = 2;
+inline constexpr int kReservedBytes = 1024;  // Of shared memory, by the driver, for each block.
+
 struct Shape {
   int head_dim;
   int head_dim_v;
-  int keys;      // In a tile. It fixes the order of the arithmetic, so only the head sizes may choose it.
-  int subtiles;  // Two halve the reads of K and V from shared memory, where the registers allow.
-  int blocks;    // That share the registers of a multiprocessor, so that one's softmax overlaps another's products.
+  int keys;          // In a tile. It fixes the order of the arithmetic, so only the head sizes may choose it.
+  int subtiles;      // Two halve the reads of K and V from shared memory, where the registers allow.
+  int held_columns;  // The last of Q, which a kernel with one subtile keeps in registers.
+  int kept_sequences = kKeptSequences;
 
   constexpr int rows() const { return subtiles * kSubtileRows; }
 
-  // The tiles, and a bound on the rest, in which a MaskedItem takes up to 3 KB more.
+  // Of the tiles in shared memory.
+  constexpr int q_bytes() const { return divide_up(head_dim - held_columns, kSlabColumns) * rows() * kSlabRowBytes; }
+  constexpr int k_bytes() const { return divide_up(head_dim, kSlabColumns) * keys * kSlabRowBytes; }
+  constexpr int v_bytes() const { return divide_up(head_dim_v, kSlabColumns) * keys * kSlabRowBytes; }
+
+  // The tiles, and a bound on the rest that kernel.cuh checks.
   constexpr int shared_bytes(const Policies& policies) const {
-    const int slab_rows =
-        divide_up(head_dim, kSlabColumns) * (rows() + keys) + divide_up(head_dim_v, kSlabColumns) * keys;
-    return slab_rows * kSlabRowBytes + (policies.mask >= Mask::kRanges ? 19 : 16) * 1024;
+    constexpr int kItemBytes = 1024, kSchedulerBytes = 4096;
+    const uint32_t steps = std::bit_ceil(divide_up<uint32_t>(Limits<Dtype<HARKEN_BFLOAT16>>::kMostChunkKeys, keys));
+    size_t bytes = q_bytes() + k_bytes() + v_bytes() + kItemBytes;
+    if (policies.schedule == Schedule::kAnyBatch) bytes += kSchedulerBytes + kept_sequences * sizeof(Sequence);
+    if (policies.mask >= Mask::kRanges) bytes += steps * sizeof(uint32_t);
+    return static_cast<int>(bytes);
   }
 };
 
@@ -32,21 +46,21 @@ struct Shape {
 inline constexpr std::array kShapes = {HARKEN_SHAPES};
 #else
 inline constexpr std::array kShapes = {
-    Shape{64, 64, 128, 2, 2},
+    Shape{64, 64, 128, 2, 64},
 #ifndef HARKEN_SMOKE
-    Shape{96, 96, 80, 2, 2},   Shape{128, 128, 64, 2, 2}, Shape{192, 192, 64, 1, 2},
+    Shape{96, 96, 80, 2, 96, 64}, Shape{128, 128, 64, 2, 128}, Shape{192, 192, 64, 1, 192},
 #endif
-    Shape{256, 256, 48, 1, 2},
+    Shape{256, 256, 48, 1, 128},
 };
 #endif
 
 // Rows are widened in whole slabs, which leaves no registers for a second subtile.
 inline constexpr std::array kFp8Shapes = {
-    Shape{64, 64, 128, 1, 2},
+    Shape{64, 64, 128, 1, 64},
 #ifndef HARKEN_SMOKE
-    Shape{128, 128, 64, 1, 2},
+    Shape{128, 128, 64, 1, 128},
 #endif
-    Shape{256, 256, 48, 1, 2},
+    Shape{256, 256, 48, 1, 128},
 };
 
 constexpr std::span<const Shape> shapes_for(Storage storage) {
@@ -73,7 +87,29 @@ static_assert(choose_instance(kInstances, kGeneral) < choose_instance(kInstances
 constexpr Shape shape_of(size_t index, const Policies& policies) {
   Shape shape = shapes_for(policies.storage)[index];
   if (policies.scores != ScoreOps::kScale) shape.subtiles = 1;
+  if (shape.subtiles > 1) shape.held_columns = 0;
   return shape;
+}
+
+struct Kernel {
+  size_t instance;
+  size_t shape;
+  int blocks;  // That a multiprocessor runs at once.
+
+  constexpr const Policies& policies() const { return kInstances[instance].policies; }
+};
+
+// For a multiprocessor with so much shared memory: of the instances that serve a call, the first that keeps the most
+// blocks there. All have the same key tiles, so the choice changes no bit.
+constexpr Kernel choose_kernel(size_t shape, const Policies& needs, int multiprocessor_bytes) {
+  Kernel best{};
+  for (size_t instance = 0; instance < kInstances.size() && best.blocks < kMostBlocks; ++instance) {
+    const Policies& policies = kInstances[instance].policies;
+    if (!policies.serve(needs)) continue;
+    const int blocks = multiprocessor_bytes / (shape_of(shape, policies).shared_bytes(policies) + kReservedBytes);
+    if (blocks > best.blocks) best = {instance, shape, smaller(blocks, kMostBlocks)};
+  }
+  return best;
 }
 
 struct Params : Launch {

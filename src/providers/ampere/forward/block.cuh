@@ -21,10 +21,12 @@ struct Config : PolicyConfig<kPolicies> {
   static constexpr int kKeys = kShape.keys;
   static constexpr int kSubtiles = kShape.subtiles;
   static constexpr int kRows = kShape.rows();
+  static constexpr int kHeldColumns = kShape.held_columns;
+  static_assert(kHeldColumns == 0 || (kHeadDim - kHeldColumns) % kSlabColumns == 0);
 
   static constexpr bool kEven = kPolicies.schedule == Schedule::kEvenBatch;
   static constexpr bool kStoresMatrices = false;
-  static constexpr int kSharedPartials = 0;  // They would cost an A100 its second block.
+  static constexpr int kSharedPartials = 0;  // They would cost most chips their second block.
 
   static HARKEN_DEVICE int barrier_of_subtile(int /*subtile*/) { return 0; }
 
@@ -34,7 +36,8 @@ struct Config : PolicyConfig<kPolicies> {
       std::conditional_t<Config::kHasRanges,
                          MaskedItem<kSubtiles, kKeys, kMostChunkKeys, Config::kHasAnyMask, kRowsOfWalk>,
                          ItemOrJob<tensor_core::Item<kSubtiles, kKeys, kSubtileRows, kRowsOfWalk>, Config::kRunsJobs>>;
-  using Scheduler = TileScheduler<kRows, kKeys, kMostChunkKeys, BatchSummary<kRows, kKeys, kWarps, false>>;
+  using Scheduler =
+      TileScheduler<kRows, kKeys, kMostChunkKeys, BatchSummary<kRows, kKeys, kWarps, false, kShape.kept_sequences>>;
 };
 
 // Where a sequence's whole tiles are found.
@@ -45,19 +48,39 @@ struct alignas(16) Origin {
 
 template <typename Config>
 struct Shared {
-  Tile<Config::kRows, Config::kHeadDim> q;
-  Tile<Config::kKeys, Config::kHeadDim> k;
-  Tile<Config::kKeys, Config::kHeadDimV> v;
-  uint4 staging[kWarps][32];  // For the output, on its way.
+  using Q = Tile<Config::kRows, Config::kHeadDim>;
+  using K = Tile<Config::kKeys, Config::kHeadDim>;
+  using V = Tile<Config::kKeys, Config::kHeadDimV>;
+
+  // Q's held columns pass through V, and through K if V is too small, on their way to the registers.
+  static constexpr int kVOffset = Config::kShape.q_bytes(), kKOffset = kVOffset + sizeof(V);
+  static constexpr bool kQCoversK = sizeof(Q) > kKOffset;
+  static constexpr int kStagingBytes = 32 * sizeof(uint4);
+  static_assert(sizeof(Q) <= kKOffset + sizeof(K) && kWarps * kStagingBytes <= sizeof(K));
+
+  HARKEN_DEVICE Q& q() { return *reinterpret_cast<Q*>(tiles); }
+  HARKEN_DEVICE V& v() { return *reinterpret_cast<V*>(tiles + kVOffset); }
+  HARKEN_DEVICE K& k() { return *reinterpret_cast<K*>(tiles + kKOffset); }
+  // For the output, on its way. K is free from the barrier after an item's last Q K.
+  HARKEN_DEVICE uint32_t staging(uint32_t warp) { return shared_address(k().bytes + warp * kStagingBytes); }
+
+  alignas(Q) char tiles[kKOffset + sizeof(K)];
   uint32_t unread[kThreads];  // Where table entries go on their way into L1.
-  typename Config::Scheduler::Memory scheduler;
   typename Config::Item item;
   Range keys_in_use;
   Range whole_tiles;  // Those that are wholly in use, unless keys are paged and not compact.
   Origin origins[2];  // Of K and V.
-  // Each lane of the first warp has a copy, which saves registers, unless the steps need the room.
-  Progress progress[Config::kHasRanges ? 1 : 32];
   bool saw_bad_page;
 };
+
+template <typename Config>
+struct SharedWithScheduler : Shared<Config> {
+  typename Config::Scheduler::Memory scheduler;
+  // Each lane of the first warp has a copy, which saves registers, unless the steps need the room.
+  Progress progress[Config::kHasRanges ? 1 : 32];
+};
+
+template <typename Config>
+using SharedOf = std::conditional_t<Config::kEven || Config::kRunsJobs, Shared<Config>, SharedWithScheduler<Config>>;
 
 }  // namespace harken::tensor_core::ampere

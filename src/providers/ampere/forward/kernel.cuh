@@ -20,7 +20,7 @@ HARKEN_DEVICE void run_one_item(const Params& params, Shared<Config>& shared) {
 }
 
 template <typename Config>
-HARKEN_DEVICE void run_scheduled_items(const Params& params, Shared<Config>& shared) {
+HARKEN_DEVICE void run_scheduled_items(const Params& params, SharedWithScheduler<Config>& shared) {
   const Problem& problem = params.problem;
   const auto warp = [] { return uniform(threadIdx.x / 32); };
 
@@ -59,9 +59,9 @@ HARKEN_DEVICE void run_jobs(const Params& params, Shared<Config>& shared) {
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(kThreads, Config::kShape.blocks) forward(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kMostBlocks) forward(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) char shared_bytes[];
-  auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
+  auto& shared = *reinterpret_cast<SharedOf<Config>*>(shared_bytes);
   if constexpr (Config::kEven) {
     run_one_item(params, shared);
   } else if constexpr (Config::kRunsJobs) {
@@ -76,7 +76,7 @@ void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStr
   with_index<shapes_for(kInstances[kInstance].policies.storage).size()>(shape, [&](auto index) {
     using Own = Config<Dtype<kType>, index, kInstances[kInstance].policies>;
     constexpr int kBytes = Own::kShape.shared_bytes(kInstances[kInstance].policies);
-    static_assert(sizeof(Shared<Own>) <= kBytes && kBytes <= kLeastSharedBytes);
+    static_assert(sizeof(SharedOf<Own>) <= kBytes && kBytes <= kLeastSharedBytes);
     launch_with_shared<forward<Own>>(params, blocks, kThreads, kBytes, stream);
   });
 }

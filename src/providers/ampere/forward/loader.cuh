@@ -33,17 +33,17 @@ class Loader {
     const QueryRow query = shared_.item.query_row(token);
     const uint64_t address =
         row_address(params_.problem.q, query.page, query.row, head, is_bytewise(params_.bytewise.q));
-    copy<decltype(shared_.q)::kSlabs>(shared_.q, params_.problem.q, params_.q_aligned, is_bytewise(params_.bytewise.q),
-                                      token < static_cast<uint32_t>(sequence.q_len) ? address : 0);
+    copy<Shared<Config>::Q::kSlabs>(shared_.q(), params_.problem.q, params_.q_aligned, is_bytewise(params_.bytewise.q),
+                                    token < static_cast<uint32_t>(sequence.q_len) ? address : 0);
   }
 
   HARKEN_DEVICE void keys(int32_t tile) const {
-    load(shared_.k, params_.problem.k, params_.problem.k_table, params_.k_aligned, is_bytewise(params_.bytewise.k),
+    load(shared_.k(), params_.problem.k, params_.problem.k_table, params_.k_aligned, is_bytewise(params_.bytewise.k),
          shared_.origins[0], tile);
   }
 
   HARKEN_DEVICE void values(int32_t tile) const {
-    load(shared_.v, params_.problem.v, params_.problem.v_table, params_.v_aligned, is_bytewise(params_.bytewise.v),
+    load(shared_.v(), params_.problem.v, params_.problem.v_table, params_.v_aligned, is_bytewise(params_.bytewise.v),
          shared_.origins[1], tile);
   }
 

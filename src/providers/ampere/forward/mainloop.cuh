@@ -37,6 +37,8 @@ class Mainloop {
 
  private:
   using Element = typename Config::Element;
+  static constexpr int kSteps = Config::kHeadDim / 16, kHeldSteps = Config::kHeldColumns / 16;
+  static constexpr int kFirstHeldStep = kSteps - kHeldSteps;
 
   // K and V have one buffer each. A barrier after a wait says that a tile has landed, and any barrier that the tile
   // read before it is free. Two subtiles have work enough to hide one load at a time; one subtile needs both under way.
@@ -47,19 +49,16 @@ class Mainloop {
     int32_t tile = uniform(item().tiles.begin);
     const bool has_rows = kSubtiles > 1 || uniform(item().first_row + threadIdx.x / 32 * 16 <
                                                    item().sequence.q_len * params_.group.divisor());
-    if constexpr (Config::kFp8) commit_copies();
-    load_.keys(tile);
-    commit_copies();
-    if constexpr (Config::kFp8) convert_queries();
+    begin_walk(tile);
 #pragma unroll 1
     for (; tile < end; ++tile) {
       if constexpr (kLoadsBoth) {
         __syncthreads();
         load_.values(tile);
         commit_copies();
-        wait_for_tile<1>(shared_.k);
+        wait_for_tile<1>(shared_.k());
       } else {
-        wait_for_tile<0>(shared_.k);
+        wait_for_tile<0>(shared_.k());
         load_.values(tile);
         commit_copies();
       }
@@ -70,13 +69,13 @@ class Mainloop {
         wait_for_copy_groups<1>();
         __syncthreads();
       } else {
-        wait_for_tile<0>(shared_.v);
+        wait_for_tile<0>(shared_.v());
       }
       if (tile + 1 < end) load_.keys(tile + 1);
       commit_copies();
       Rescale rescales[kSubtiles];
       if (has_rows) update_max(scores, tile, rescales);
-      if constexpr (kLoadsBoth) wait_for_tile<1>(shared_.v);
+      if constexpr (kLoadsBoth) wait_for_tile<1>(shared_.v());
       if (has_rows) multiply_by_values(scores, tile, rescales);
     }
   }
@@ -92,30 +91,57 @@ class Mainloop {
     __syncthreads();
   }
 
-  // To float16, in place, while the first K is on its way.
-  HARKEN_DEVICE void convert_queries() {
+  // Starts the first K on its way, as early as Q lets it, and makes Q ready.
+  HARKEN_DEVICE void begin_walk(int32_t tile) {
+    constexpr bool kPreparesQueries = Config::kFp8 || kHeldSteps > 0;
+    if constexpr (kPreparesQueries) commit_copies();
+    if constexpr (Shared<Config>::kQCoversK) {
+      prepare_queries<0>();
+      __syncthreads();
+    }
+    load_.keys(tile);
+    commit_copies();
+    if constexpr (kPreparesQueries && !Shared<Config>::kQCoversK) prepare_queries<1>();
+  }
+
+  // Converts Q to float16 in place if K is FP8, and reads the held columns.
+  template <int kStillRunning>
+  HARKEN_DEVICE void prepare_queries() {
     static_assert(Config::kSubtiles == 1);
-    wait_for_copy_groups<1>();
+    wait_for_copy_groups<kStillRunning>();
     __syncthreads();
-    units_ = ScoreUnits::convert_queries<Config::kHeadDim>(params_.problem, shared_address(shared_.q.bytes),
-                                                           fp8_slabs(Config::kHeadDim));
-    units_.add_descales(Subtile<Config>{params_, item(), 0});
+    if constexpr (Config::kFp8) {
+      units_ = ScoreUnits::convert_queries<Config::kHeadDim>(params_.problem, shared_address(shared_.q().bytes),
+                                                             fp8_slabs(Config::kHeadDim));
+      units_.add_descales(Subtile<Config>{params_, item(), 0});
+      __syncthreads();
+    }
+    const uint32_t q = lanes_query();
+#pragma unroll
+    for (int step = kFirstHeldStep; step < kSteps; ++step)
+      held_[step - kFirstHeldStep] = load_matrices(shared_.q().moved(q, 0, step));
+  }
+
+  HARKEN_DEVICE uint32_t lanes_query() const {
+    const int lane = lane_index();
+    return shared_.q().address(threadIdx.x / 32 * 16 + lane % 16, lane / 16);
   }
 
   template <int kSubtiles>
   HARKEN_DEVICE void multiply_by_keys(float (&scores)[kSubtiles][Config::kKeys / 2]) const {
     const int lane = lane_index();
-    const uint32_t q = shared_.q.address(threadIdx.x / 32 * 16 + lane % 16, lane / 16);
-    const uint32_t k = shared_.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const uint32_t q = lanes_query();
+    const uint32_t k = shared_.k().address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
-    for (int step = 0; step < Config::kHeadDim / 16; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
       uint4 queries[kSubtiles];
 #pragma unroll
       for (int subtile = 0; subtile < kSubtiles; ++subtile)
-        queries[subtile] = load_matrices(shared_.q.moved(q, subtile * kSubtileRows, step));
+        queries[subtile] = step >= kFirstHeldStep ? held_[step - kFirstHeldStep]
+                                                  : load_matrices(shared_.q().moved(q, subtile * kSubtileRows, step));
 #pragma unroll
       for (int key = 0; key < Config::kKeys; key += 16) {
-        const uint4 keys = load_matrices(shared_.k.moved(k, key, step));
+        const uint4 keys = load_matrices(shared_.k().moved(k, key, step));
 #pragma unroll
         for (int subtile = 0; subtile < kSubtiles; ++subtile)
           multiply_add<Element>(scores[subtile] + key / 2, queries[subtile], keys);
@@ -145,7 +171,7 @@ class Mainloop {
                                 rescales[subtile]);
     }
     const int lane = lane_index();
-    const uint32_t v = shared_.v.address(lane % 16, lane / 16);
+    const uint32_t v = shared_.v().address(lane % 16, lane / 16);
 #pragma unroll
     for (int key = 0; key < Config::kKeys; key += 16) {
       uint4 weights[kSubtiles];
@@ -158,7 +184,7 @@ class Mainloop {
       }
 #pragma unroll
       for (int step = 0; step < Config::kHeadDimV / 16; ++step) {
-        const uint4 values = load_matrices_transposed(shared_.v.moved(v, key, step));
+        const uint4 values = load_matrices_transposed(shared_.v().moved(v, key, step));
 #pragma unroll
         for (int subtile = 0; subtile < kSubtiles; ++subtile)
           multiply_add<Element>(out_[subtile] + 8 * step, weights[subtile], values);
@@ -178,7 +204,7 @@ class Mainloop {
       }
     }
     const uint32_t thread = Config::kFp8 ? thread_index() : threadIdx.x;  // Or the address would spill.
-    store_subtile(subtile, rows, out_[0], shared_address(shared_.staging[thread / 32]), [] {});
+    store_subtile(subtile, rows, out_[0], shared_.staging(thread / 32), [] {});
   }
 
   HARKEN_DEVICE const typename Config::Item& item() const { return shared_.item; }
@@ -189,6 +215,7 @@ class Mainloop {
   float out_[Config::kSubtiles][Config::kHeadDimV / 2] = {};
   OnlineSoftmax softmax_[Config::kSubtiles];
   ScoreUnits units_;
+  uint4 held_[larger(kHeldSteps, 1)];
 };
 
 }  // namespace harken::tensor_core::ampere
