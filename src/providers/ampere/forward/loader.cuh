@@ -77,13 +77,14 @@ class Loader {
     } else if (Config::kEven || !params_.compact) {
       const uint32_t row = tile * Config::kKeys + threadIdx.x / 8;
       const uint16_t* first = reinterpret_cast<const uint16_t*>(origin.first_row) + row * rows.row_stride;
-      copy_aligned<kSlabs>(to, rows,
-                           [&](int group) { return Piece{first + 16 * group * rows.row_stride + column(0)}; });
+      copy_aligned<kSlabs>(to, threadIdx.x, rows, [&](int group) {
+        return Piece{first + 16 * group * rows.row_stride + column(threadIdx.x, 0)};
+      });
     } else {
       const uint32_t offset = find_compact(rows, origin, tile);
       const int lane = lane_index();
       const uint64_t first = origin.first_row + lane % 8 * 16;
-      copy_aligned<kSlabs>(to, rows, [=](int group) {
+      copy_aligned<kSlabs>(to, threadIdx.x, rows, [=](int group) {
         const uint32_t pieces = __shfl_sync(kAllLanes, offset, 4 * group + lane / 8);
         return Piece{reinterpret_cast<const uint16_t*>(piece_at(first, pieces))};
       });
@@ -135,14 +136,15 @@ class Loader {
 
   // Where this thread's piece of a slab of a group of 16 rows goes.
   template <typename AnyTile>
-  static HARKEN_DEVICE uint32_t place(AnyTile& tile, int group, int slab) {
-    return tile.address(threadIdx.x / 8, threadIdx.x % 8) + group * 16 * kSlabRowBytes + slab * AnyTile::kSlabBytes;
+  static HARKEN_DEVICE uint32_t place(AnyTile& tile, uint32_t thread, int group, int slab) {
+    return tile.address(thread / 8, thread % 8) + group * 16 * kSlabRowBytes + slab * AnyTile::kSlabBytes;
   }
-  static HARKEN_DEVICE int column(int slab) { return slab * kSlabColumns + threadIdx.x % 8 * 8; }
+  static HARKEN_DEVICE int column(uint32_t thread, int slab) { return slab * kSlabColumns + thread % 8 * 8; }
 
   template <int kSlabs, typename AnyTile>
   static HARKEN_DEVICE void copy(AnyTile& tile, const Rows& rows, bool aligned, bool bytewise, uint64_t lanes_address) {
     const int lane = lane_index();
+    const uint32_t thread = Config::kAnyStrides ? thread_index() : threadIdx.x;
     const auto row_of = [=](int group) {
       return reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, lanes_address, 4 * group + lane / 8));
     };
@@ -152,29 +154,29 @@ class Loader {
         const int group = i / kSlabs, slab = i % kSlabs;
         const uint16_t* from = row_of(group);
         if (bytewise) {
-          copy_bytes(place(tile, group, slab), from, rows, 2 * column(slab));
+          copy_bytes(place(tile, thread, group, slab), from, rows, 2 * column(thread, slab));
         } else {
-          copy_elements(place(tile, group, slab), from + column(slab) * rows.column_stride, rows.column_stride,
-                        from == nullptr ? 0 : rows.columns - column(slab));
+          copy_elements(place(tile, thread, group, slab), from + column(thread, slab) * rows.column_stride,
+                        rows.column_stride, from == nullptr ? 0 : rows.columns - column(thread, slab));
         }
       }
     } else {
-      copy_aligned<kSlabs>(tile, rows, [=](int group) {
+      copy_aligned<kSlabs>(tile, thread, rows, [=](int group) {
         const uint16_t* row = row_of(group);
-        return Piece{row + column(0), row != nullptr};
+        return Piece{row + column(thread, 0), row != nullptr};
       });
     }
   }
 
   template <int kSlabs, typename AnyTile, typename PieceOf>
-  static HARKEN_DEVICE void copy_aligned(AnyTile& tile, const Rows& rows, PieceOf piece_of) {
+  static HARKEN_DEVICE void copy_aligned(AnyTile& tile, uint32_t thread, const Rows& rows, PieceOf piece_of) {
 #pragma unroll
     for (int group = 0; group < AnyTile::kRows / 16; ++group) {
       const Piece piece = piece_of(group);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        copy_async_16(place(tile, group, slab), piece.from + slab * kSlabColumns,
-                      piece.exists && column(slab) < rows.columns);
+        copy_async_16(place(tile, thread, group, slab), piece.from + slab * kSlabColumns,
+                      piece.exists && column(thread, slab) < rows.columns);
       }
     }
   }
