@@ -1,14 +1,11 @@
 // Every kernel that `ampere` compiles: the tile shapes, and the instances that each shape is compiled in.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <array>
 #include <bit>
 #include <span>
 
-#include "gpu/tensor_core/backward/params.hpp"
-#include "gpu/tensor_core/large_head/launch.hpp"
+#include "gpu/tensor_core/prefixes/plan.hpp"
 
 namespace harken::tensor_core::ampere {
 
@@ -97,6 +94,7 @@ struct Kernel {
   int blocks;  // That a multiprocessor runs at once.
 
   constexpr const Policies& policies() const { return kInstances[instance].policies; }
+  constexpr Shape tiles() const { return shape_of(shape, policies()); }
 };
 
 // For a multiprocessor with so much shared memory: of the instances that serve a call, the first that keeps the most
@@ -111,19 +109,6 @@ constexpr Kernel choose_kernel(size_t shape, const Policies& needs, int multipro
   }
   return best;
 }
-
-struct Params : Launch {
-  Params(const Problem& given, const Dropout& dropout, const MaskCells& cells, const Tiling& tiling,
-         const Resources& resources)
-      : Launch(given, dropout, tiling, resources), masks(given, cells, tiling.keys) {}
-
-  bool q_aligned = !bytewise.q && is_aligned(problem.q);
-  bool k_aligned = !bytewise.k && is_aligned(problem.k);
-  bool v_aligned = !bytewise.v && is_aligned(problem.v);
-  bool compact = is_compact(problem.k, problem.k_table) && is_compact(problem.v, problem.v_table);
-  Masks masks;
-  JobQueue jobs;
-};
 
 inline constexpr int kBackwardThreads = 256;
 
@@ -144,19 +129,8 @@ inline constexpr std::array kBackwardShapes = {
     BackwardShape{256, 64, 128},
 };
 
-using BackwardParams = Backward;
-
 // The forward kernel for heads over 256, qv and key_indices has one shape, and the general instance alone.
 inline constexpr int kLargeHeadColumns = 512;  // Of K, beside its tail, and of V.
 inline constexpr int kLargeHeadTileKeys = 16;
-
-// The device is the current one.
-template <harken_dtype kType, size_t kInstance>
-void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStream_t stream);
-void launch_large_head(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stream);
-void launch_prefix_planner(const PrefixPlan& plan, const Resources& resources);
-void launch_prefix_combine(const PrefixPlan& plan, const Resources& resources);
-template <harken_dtype kType, bool kIsGeneral>
-void launch_backward(size_t shape, const BackwardParams& params, cudaStream_t stream);
 
 }  // namespace harken::tensor_core::ampere

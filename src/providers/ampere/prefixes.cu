@@ -1,7 +1,7 @@
 // The first and the last launch of a call with share_prefixes. Each waits for the kernel before it.
 #include "gpu/tensor_core/prefixes/combine.cuh"
 #include "gpu/tensor_core/prefixes/planner.cuh"
-#include "providers/ampere/instances.hpp"
+#include "providers/ampere/params.hpp"
 
 namespace harken::tensor_core::ampere {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "core/message.hpp"
-#include "providers/ampere/instances.hpp"
+#include "providers/ampere/params.hpp"
 
 namespace harken {
 namespace tensor_core::ampere {
@@ -38,7 +38,7 @@ Kernel kernel_for(const Problem& problem, const Policies& needs) {
 Kernel job_kernel(const Problem& problem) { return kernel_for(problem, for_fp8(kJobPolicies, storage_of(problem))); }
 
 Tiling tiling_of(const Problem& problem, const Kernel& kernel) {
-  const Shape shape = shape_of(kernel.shape, kernel.policies());
+  const Shape shape = kernel.tiles();
   return {shape.rows(), shape.keys, shape.head_dim_v,
           kernel.blocks * gpu::gpus()[problem.device.index].multiprocessors};
 }

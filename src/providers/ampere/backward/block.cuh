@@ -4,7 +4,7 @@
 #include "gpu/tensor_core/backward/score_gradients.cuh"
 #include "gpu/tensor_core/backward/step_plan.cuh"
 #include "gpu/tensor_core/tile.cuh"
-#include "providers/ampere/instances.hpp"
+#include "providers/ampere/params.hpp"
 
 namespace harken::tensor_core::ampere {
 

@@ -4,8 +4,8 @@
 #include "gpu/tensor_core/mask/masked_item.cuh"
 #include "gpu/tensor_core/prefixes/job_item.cuh"
 #include "gpu/tensor_core/tile.cuh"
-#include "providers/ampere/instances.hpp"
 #include "providers/ampere/next_item.cuh"
+#include "providers/ampere/params.hpp"
 
 namespace harken::tensor_core::ampere {
 
