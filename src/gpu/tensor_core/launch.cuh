@@ -39,10 +39,4 @@ void launch_with_shared(const Params& params, const Grid& grid, cudaStream_t str
   gpu::check(start_kernel(kKernel, params, grid, stream), "launching a kernel");
 }
 
-template <auto kKernel, typename Params>
-void launch_with_shared(const Params& params, unsigned blocks, int threads, int bytes, cudaStream_t stream,
-                        int most_bytes = 0) {
-  launch_with_shared<kKernel>(params, Grid{blocks, threads, bytes}, stream, most_bytes);
-}
-
 }  // namespace harken::tensor_core

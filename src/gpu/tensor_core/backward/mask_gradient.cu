@@ -293,7 +293,7 @@ void write_mask_gradient(const Backward& backward, void* stream) {
   with_element(problem.dtype, [&]<typename Element>(Element) {
     using Own = Config<Element>;
     static_assert(sizeof(Shared<Own>) <= kLeastSharedBytes);
-    launch_with_shared<mask_gradient<Own>>(backward, plan.tiles * plan.parts, kThreads, sizeof(Shared<Own>),
+    launch_with_shared<mask_gradient<Own>>(backward, {plan.tiles * plan.parts, kThreads, sizeof(Shared<Own>)},
                                            static_cast<cudaStream_t>(stream));
   });
 }

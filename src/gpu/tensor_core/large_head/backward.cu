@@ -254,7 +254,7 @@ void launch_large_head_backward(const Backward& backward, cudaStream_t stream) {
   with_element(backward.problem.dtype, [&]<typename Element>(Element) {
     using Own = Config<Element>;
     static_assert(sizeof(Shared<Own>) <= kLeastSharedBytes);
-    launch_with_shared<large_head_backward<Own>>(backward, backward.tiling.blocks, 32 * kWarps, sizeof(Shared<Own>),
+    launch_with_shared<large_head_backward<Own>>(backward, {backward.tiling.blocks, 32 * kWarps, sizeof(Shared<Own>)},
                                                  stream);
   });
 }

@@ -298,8 +298,9 @@ void launch_gather_backward(const Backward& backward, cudaStream_t stream) {
   with_element(problem.dtype, [&]<typename Element>(Element) {
     static_assert(sizeof(Shared<Element>) <= kLeastSharedBytes);
     const int bytes = sizeof(Shared<Element>) - (kMostWarps - warps) * sizeof(WarpBuffers);
-    launch_with_shared<gather_backward<Element>>(backward, smaller<int64_t>(count_items(problem), INT32_MAX),
-                                                 32 * warps, bytes, stream, sizeof(Shared<Element>));
+    launch_with_shared<gather_backward<Element>>(
+        backward, {static_cast<unsigned>(smaller<int64_t>(count_items(problem), INT32_MAX)), 32 * warps, bytes}, stream,
+        sizeof(Shared<Element>));
   });
   if (backward.gradients.deterministic) launch_list_backward(backward, stream);
 }

@@ -26,7 +26,7 @@ void launch_backward(size_t shape, const Backward& params, cudaStream_t stream) 
   with_index<kBackwardShapes.size()>(shape, [&](auto index) {
     using Own = BackwardConfig<Dtype<kType>, kBackwardShapes[index], kIsGeneral>;
     static_assert(sizeof(BackwardShared<Own>) <= kLeastSharedBytes);
-    launch_with_shared<backward<Own>>(params, params.tiling.blocks, kBackwardThreads, sizeof(BackwardShared<Own>),
+    launch_with_shared<backward<Own>>(params, {params.tiling.blocks, kBackwardThreads, sizeof(BackwardShared<Own>)},
                                       stream);
   });
 }

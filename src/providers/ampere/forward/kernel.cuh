@@ -77,7 +77,7 @@ void launch_forward(size_t shape, const Params& params, unsigned blocks, cudaStr
     using Own = Config<Dtype<kType>, index, kInstances[kInstance].policies>;
     constexpr int kBytes = Own::kShape.shared_bytes(kInstances[kInstance].policies);
     static_assert(sizeof(SharedOf<Own>) <= kBytes && kBytes <= kLeastSharedBytes);
-    launch_with_shared<forward<Own>>(params, blocks, kThreads, kBytes, stream);
+    launch_with_shared<forward<Own>>(params, {blocks, kThreads, kBytes}, stream);
   });
 }
 

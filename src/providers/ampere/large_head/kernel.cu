@@ -54,8 +54,8 @@ void launch_as(const LargeHeadLaunch& params, unsigned blocks, cudaStream_t stre
   using Jobs = Config<Element, for_fp8(kJobPolicies, kStorage)>;
   static_assert(larger(sizeof(Shared<General>), sizeof(Shared<Jobs>)) <= kLeastSharedBytes);
   if (params.jobs.capacity > 0)
-    return launch_with_shared<run_jobs<Jobs>>(params, blocks, kThreads, sizeof(Shared<Jobs>), stream);
-  launch_with_shared<attend<General>>(params, blocks, kThreads, sizeof(Shared<General>), stream);
+    return launch_with_shared<run_jobs<Jobs>>(params, {blocks, kThreads, sizeof(Shared<Jobs>)}, stream);
+  launch_with_shared<attend<General>>(params, {blocks, kThreads, sizeof(Shared<General>)}, stream);
   launch_combine<General>(params, stream);
 }
 

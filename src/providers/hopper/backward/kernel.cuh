@@ -128,7 +128,8 @@ void launch_instance(size_t shape, const BackwardParams& params, cudaStream_t st
     using Own =
         BackwardConfig<Dtype<kType>, backward_shape_of(index, kInstance == BackwardInstance::kPlain), kInstance>;
     static_assert(sizeof(BackwardShared<Own>) <= kMaxSharedBytes);
-    launch_with_shared<backward<Own>>(params, params.tiling.blocks, Own::kThreads, sizeof(BackwardShared<Own>), stream);
+    launch_with_shared<backward<Own>>(params, {params.tiling.blocks, Own::kThreads, sizeof(BackwardShared<Own>)},
+                                      stream);
   });
 }
 

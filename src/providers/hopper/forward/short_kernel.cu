@@ -242,7 +242,7 @@ template <typename Config>
 void launch(const Params& params, cudaStream_t stream) {
   constexpr int kBytes = sizeof(ShortShared<Config>);
   static_assert((kBytes + 1024) * Config::kBlocks <= kMaxSharedBytes + 1024);  // The driver keeps 1 KB a block.
-  launch_with_shared<forward_short<Config>>(params, params.even_batch.items, kWarpgroupThreads, kBytes, stream);
+  launch_with_shared<forward_short<Config>>(params, {params.even_batch.items, kWarpgroupThreads, kBytes}, stream);
 }
 
 template <harken_dtype kType>
