@@ -90,6 +90,17 @@ TEST(CpuSchedule, ThreadsShareSkewedBatchesAndOneLongDecode) {
   }
 }
 
+TEST(CpuSchedule, SplitsOnlyAsManyDecodesAsKeepTheThreadsBusy) {
+  for (const int threads : {2, 3, 8}) {
+    for (int sequences = 1; sequences < 8 * threads; ++sequences) {
+      const Shapes shapes({static_cast<size_t>(sequences), {1, 8192}}, 1, 8);
+      const Schedule schedule(shapes.problem, threads);
+      EXPECT_LE(std::ssize(schedule.split_units()), threads) << sequences << " sequences";
+      EXPECT_GT(utilisation(schedule, threads), 0.85) << sequences << " sequences";
+    }
+  }
+}
+
 TEST(CpuSchedule, PartialResultsStaySmallHoweverLargeTheCall) {
   for (const int32_t keys : {1 << 22, 1 << 30}) {
     EXPECT_LT(Schedule(Shapes({{1, keys}}, 8, 4).problem, 2).partial_floats() * sizeof(float), 2 * sizeof(Scratch));

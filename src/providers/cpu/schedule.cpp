@@ -209,7 +209,8 @@ void Schedule::add(Cut cut, double share) {
   const double most_rows = splits ? kUnitRows : heads_in_share * static_cast<double>(rows);
   cut.head_rows = even_part(rows, smaller<double>(most_rows, kUnitRows), kRowStep);
   cut.cost = cut.heads * cost_of(problem_, sequence, cut.head_rows);
-  if (splits && cut.cost > share) return split_by_keys(cut, chunks);
+  // Chunks run last, so a long unit may stay whole once there are enough of them to keep all threads busy meanwhile.
+  if (splits && cut.cost > share && split_cost_ < threads_ * cut.cost) return split_by_keys(cut, chunks);
   cuts_.push_back(cut);
 }
 
@@ -218,6 +219,7 @@ void Schedule::split_by_keys(const Cut& cut, Range chunks) {
     const Unit unit = unit_of(cut, index);
     split_units_.push_back({unit, chunks, chunk_tasks_, partial_floats_});
     chunk_tasks_ += chunks.size();
+    split_cost_ += cut.cost;
     partial_floats_ += chunks.size() * cpu::partial_floats(unit.rows(), problem_.v.columns);
   }
 }

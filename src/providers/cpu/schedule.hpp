@@ -63,6 +63,7 @@ class Schedule {
   int64_t units_ = 0;
   std::vector<SplitUnit> split_units_;
   int64_t chunk_tasks_ = 0;
+  double split_cost_ = 0;
   size_t partial_floats_ = 0;
 };
 
