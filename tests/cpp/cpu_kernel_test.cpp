@@ -197,11 +197,14 @@ TEST_P(CpuKernel, DropoutAndItsMask) {
 TEST_P(CpuKernel, LongRowsSplitByKeys) { expect_right_at_any_thread_count(paged({{1, 9300}, {9, 1100}}, 1, 2, 8, 8)); }
 
 TEST_P(CpuKernel, ADecodeStepHasTheBitsOfItsPrefill) {
-  Problem problem = paged({{40, 540}}, 2, 3, 16, 32, {300, 0});
-  const Values prefill = results_on(problem, 2).first;
-  for (const int32_t query : {0, 11, 12, 39}) {
-    const Values decoded = results_on(step_of(problem, query), 2).first;
-    EXPECT_TRUE(std::equal(decoded.begin(), decoded.end(), prefill.begin() + query * std::ssize(decoded))) << query;
+  for (const int32_t columns : {16, 64}) {  // Keys of whole lines are transposed in registers.
+    const Problem problem = paged({{40, 540}}, 2, 3, columns, 32, {300, 0});
+    const Values prefill = results_on(problem, 2).first;
+    for (const int32_t query : {0, 11, 12, 39}) {
+      const Values decoded = results_on(step_of(problem, query), 2).first;
+      EXPECT_TRUE(std::equal(decoded.begin(), decoded.end(), prefill.begin() + query * std::ssize(decoded)))
+          << columns << " columns, query " << query;
+    }
   }
 }
 

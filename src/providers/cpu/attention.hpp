@@ -36,6 +36,7 @@ class Attention {
         k_(problem.k, problem.k_table, unit, kQuadBytes / kSize),
         v_(problem.v, problem.v_table, unit, problem.has_qv() ? larger(kPanel, kQuadBytes / kSize) : kPanel),
         walk_(problem, unit),
+        prefetcher_(scratch),
         stretch_(unit.stretch) {
     describe_rows(problem, dropout, unit, rows_);
     keys_ = walk_.start(rows_, stretch_ != nullptr ? stretch_->keys : kAllKeys);
@@ -53,6 +54,7 @@ class Attention {
 
   void attend_chunk(int32_t chunk, float* partial) {
     load_queries();
+    keys_.end = static_cast<int32_t>(smaller<int64_t>(keys_.end, Chunks::start(chunk + 1)));  // No prefetch past it.
     over_chunk(chunk, partial_at(partial));
   }
 
@@ -72,6 +74,7 @@ class Attention {
   static constexpr int kSize = sizeof(typename Type::Bits);
   static constexpr float kHeadroom = 0x1p32F;  // More than any number of keys.
   static constexpr int kRowsAhead = 6;         // Of q and out, whose rows lie too far apart for the CPU to foresee.
+  static constexpr int kLeadBytes = 2048;      // Prefetched beyond the next run, which needs its last key at once.
   static constexpr int kKeysBetweenInterrupts = 8 * kTileKeys;
 
   static Range keys_of(Range steps) { return {steps.begin * Type::kStepTerms, steps.end * Type::kStepTerms}; }
@@ -143,7 +146,6 @@ class Attention {
       tile_ = walk_.tile(start_);
       const Range keys = walk_.survey(tile_);
       if (keys.empty()) continue;
-      locate(tile_, keys);
       if (unit_.narrow) {
         narrow_tile(keys, partial);
       } else {
@@ -181,6 +183,7 @@ class Attention {
   // Many rows of one KV head: the tile is converted once, and then read from cache by one subtile of rows after
   // another.
   void wide_tile(Range keys, const Partial& partial) {
+    locate(tile_, keys);
     const Range panels = whole_panels(keys);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
       pack_panel(key, 0, key_panel(key), Idle{});
@@ -195,17 +198,23 @@ class Attention {
     // This tile's addresses are done with.
     const TileKeys following = walk_.tile(start_ + kTileKeys);
     const Range next = following.filled;
-    if (!next.empty()) locate(following, next);
+    prefetcher_.clear();
+    if (!next.empty()) {
+      locate(following, next);
+      prefetcher_.push(k_, 1);
+      prefetcher_.push(v_, 1);
+      prefetcher_.allow(next.size() * (k_.row_bytes() + v_.row_bytes()));
+    }
     const int32_t subtiles = divide_up(unit_.head_rows, kSubtileRows);
     for (int32_t index = 0; index < subtiles; ++index) {
       const int32_t first = index * kSubtileRows;
-      const Range ahead{next.begin + next.size() * index / subtiles, next.begin + next.size() * (index + 1) / subtiles};
-      subtile(first, smaller(unit_.head_rows - first, kSubtileRows), partial, ahead);
+      subtile(first, smaller(unit_.head_rows - first, kSubtileRows), partial, divide_up(next.size(), subtiles));
     }
   }
 
-  // Each block of rows skips the keys that none of them sees.
-  void subtile(int32_t first, int32_t count, const Partial& partial, Range ahead) {
+  // Each block of rows skips the keys that none of them sees. Meanwhile `ahead` keys' worth of the next tile is
+  // prefetched.
+  void subtile(int32_t first, int32_t count, const Partial& partial, int32_t ahead) {
     const Range panels = whole_panels(walk_.seen(first, count, tile_));
     if (panels.empty()) return;
     Range seen[kSubtileRows / kBlockRows], spans[kSubtileRows / kBlockRows];
@@ -218,27 +227,26 @@ class Attention {
       spans[block] = seen[block].empty() ? Range{} : whole_panels(seen[block]);
     });
 
-    Prefetcher next_k(k_, ahead, 1), next_v(v_, ahead, 1);
     // With few rows, there are few blocks to spread the next tile's prefetches over.
     const int64_t blocks = divide_up(count, kBlockRows);
-    const int64_t k_share = divide_up(ahead.size() * k_.row_bytes(), blocks * (panels.size() / kPanel));
-    const int64_t v_share = divide_up(ahead.size() * v_.row_bytes(), blocks * (value_columns_ / kPanel));
+    const int64_t k_share = divide_up(ahead * k_.row_bytes(), blocks * (panels.size() / kPanel));
+    const int64_t v_share = divide_up(ahead * v_.row_bytes(), blocks * (value_columns_ / kPanel));
     MaskPrefetcher own_mask(problem_, unit_.sequence, rows_ + first, count, tile_);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
       for_each_block([&](int block, int32_t row, int32_t rows) {
         if (!spans[block].contains(key)) return;
-        next_k.ask_far(k_share);
+        prefetcher_.ask_far(k_share);
         own_mask();
         score(rows, first + row, key_panel(key), scores_.from(row, key), Idle{});
       });
     }
     weigh(
-        first, count, [&](int32_t row) { return spans[row / kBlockRows]; }, partial, Idle{});
+        first, count, [&](int32_t row) { return spans[row / kBlockRows]; }, partial);
     for (int32_t column = 0; column < value_columns_; column += kPanel) {
       for_each_block([&](int block, int32_t row, int32_t rows) {
         if (seen[block].empty()) return;
         const Range steps = steps_of<Type>(seen[block]);
-        next_v.ask_far(v_share);
+        prefetcher_.ask_far(v_share);
         with_rows(rows, [&]<int kRows>() {
           value_block<Type, kRows>(scores_.from(row, steps.begin), value_panel(column) + int64_t{steps.begin} * kPanel,
                                    steps.size(), factors_ + row, partial.out.from(first + row, column));
@@ -251,32 +259,41 @@ class Attention {
   // the order in which most caches hold it. Meanwhile the next run is prefetched. The arithmetic is wide_tile's.
   void narrow_tile(Range keys, const Partial& partial) {
     const Range panels = whole_panels(keys);
-    const int32_t ahead = in_place_ ? kRunKeys : kPanel;
-    ReadingOrder<Type> order{k_, v_, keys, unit_.kv_heads.size()};
-    if (start_ != prefetched_tile_) order.at(0, ahead).finish();
-    for (int32_t key = panels.begin; key < panels.end; key += ahead) {
-      Prefetcher prefetcher = order.at(key - panels.begin + ahead, ahead);
-      for (int32_t head = 0; head < order.heads; ++head) narrow_scores(key, head, prefetcher);
-      prefetcher.finish();
+    const int32_t heads = unit_.kv_heads.size(), together = in_place_ ? kRunKeys : kPanel;
+    const int64_t k_bytes = k_.row_bytes() * heads, v_bytes = v_.row_bytes() * heads;
+    if (start_ != queued_tile_ || keys.begin != k_.keys().begin || keys.end != k_.keys().end) {
+      prefetcher_.clear();
+      queue(k_, tile_, keys);
+      prefetcher_.allow(together * larger(k_bytes, v_bytes) + kLeadBytes);
+      prefetcher_.catch_up();
+    }
+    queue(v_, tile_, keys);
+    for (int32_t key = panels.begin; key < panels.end; key += together) {
+      prefetcher_.allow(intersection(keys, {key, key + together}).size() * k_bytes);
+      for (int32_t head = 0; head < heads; ++head) narrow_scores(key, head);
+      prefetcher_.catch_up();
     }
 
-    prefetched_tile_ = start_ + kTileKeys;
-    const TileKeys following = walk_.tile(prefetched_tile_);
-    order.next_keys = intersection(following.filled, {0, order.kNextKeys});
-    if (!order.next_keys.empty()) k_.locate(following, order.next_keys);
-    Prefetcher prefetcher = order.at(panels.size() + ahead, kRunKeys);
+    queued_tile_ = -1;
+    if (start_ + kTileKeys < keys_.end) {
+      const TileKeys following = walk_.tile(start_ + kTileKeys);
+      if (!following.filled.empty()) {
+        queue(k_, following, following.filled);
+        queued_tile_ = start_ + kTileKeys;
+      }
+    }
     weigh(
-        0, unit_.rows(), [&](int32_t /*row*/) { return panels; }, partial, Paced<1>{prefetcher});
+        0, unit_.rows(), [&](int32_t /*row*/) { return panels; }, partial);
 
     const Matrix sums{scratch_.values, value_columns_};
     std::memset(sums.data, 0, unit_.rows() * sums.stride * sizeof(float));
-    for (int32_t key = panels.begin; key < panels.end; key += kRunKeys) {
-      if (key > panels.begin) prefetcher = order.at(panels.size() + key - panels.begin + ahead, kRunKeys);
+    for (int32_t key = round_down(keys.begin, kRunKeys); key < keys.end; key += kRunKeys) {
       const Range run = intersection(keys, {key, key + kRunKeys});
-      for (int32_t head = 0; head < order.heads && !run.empty(); ++head) narrow_values(run, head, sums, prefetcher);
-      prefetcher.finish();
+      prefetcher_.allow(run.size() * v_bytes);
+      for (int32_t head = 0; head < heads; ++head) narrow_values(run, head, sums);
+      prefetcher_.catch_up();
     }
-    for (int32_t head = 0; head < order.heads; ++head) {
+    for (int32_t head = 0; head < heads; ++head) {
       for_each_narrow_block(head, [&](int32_t first, int32_t rows) {
         const float* sum = sums.row(first);
         for (int32_t column = 0; column < value_columns_; column += kPanel) {
@@ -288,6 +305,11 @@ class Attention {
     }
   }
 
+  void queue(TileRows<Type>& rows, const TileKeys& tile, Range keys) {
+    rows.locate(tile, keys);
+    prefetcher_.push(rows, unit_.kv_heads.size());
+  }
+
   template <typename Body>
   void for_each_narrow_block(int32_t head, Body body) const {
     for (int32_t row = 0; row < unit_.head_rows; row += narrow_block_rows_) {
@@ -296,38 +318,38 @@ class Attention {
   }
 
   // Of a run of keys if they are read in place, and else of a panel.
-  void narrow_scores(int32_t key, int32_t head, Prefetcher& prefetcher) {
+  void narrow_scores(int32_t key, int32_t head) {
     if constexpr (kScoresInPlace<Type>) {
       if (in_place_) {
         const int32_t row = head * unit_.head_rows;
         const auto keys = k_.readable({key, key + kRunKeys}, head, scratch_.staged);
         return with_rows(unit_.head_rows, [&]<int kRows>() {
           score_in_place<Type, kRows>({queries_.row(row)}, keys, k_.row_bytes(), rows_[row].scale,
-                                      {scores_.row(row) + key}, prefetcher);
+                                      {scores_.row(row) + key}, prefetcher_);
         });
       }
     }
-    pack_panel(key, head, scratch_.keys, Paced<2>{prefetcher});
+    pack_panel(key, head, scratch_.keys, Paced<2>{prefetcher_});
     for_each_narrow_block(head, [&](int32_t row, int32_t rows) {
-      score(rows, row, scratch_.keys, scores_.from(row, key), Paced<2>{prefetcher});
+      score(rows, row, scratch_.keys, scores_.from(row, key), Paced<2>{prefetcher_});
     });
   }
 
-  void narrow_values(Range run, int32_t head, Matrix sums, Prefetcher& prefetcher) {
+  void narrow_values(Range run, int32_t head, Matrix sums) {
     const Range used = steps_of<Type>(run);
     const auto values = v_.readable(keys_of(used), head, scratch_.staged);
     for_each_narrow_block(head, [&](int32_t row, int32_t rows) {
       with_rows(rows, [&]<int kRows>() {
         add_values<Type, kRows>({scores_.row(row) + used.begin}, values, used.size(), value_columns_, sums.row(row),
-                                prefetcher);
+                                prefetcher_);
       });
     });
   }
 
   // Turns some rows' scores into weights, and leaves in factors_ what their earlier sums must be multiplied by. Each
   // pass covers all the rows, so that one row's reduction overlaps the next row's work.
-  template <typename SpanOf, typename Meanwhile>
-  void weigh(int32_t first, int32_t count, SpanOf span_of, const Partial& partial, Meanwhile meanwhile) {
+  template <typename SpanOf>
+  void weigh(int32_t first, int32_t count, SpanOf span_of, const Partial& partial) {
     for (int32_t index = 0; index < count; ++index) {
       const ScoreRow scores{scores_.row(index), span_of(index)};
       if (problem_.softcap > 0) scores.cap(problem_.softcap);
@@ -336,7 +358,6 @@ class Attention {
       const float earlier = largest;
       largest = scores.largest(earlier);
       factors_[index] = earlier - largest;
-      meanwhile(kBurstBytes);
     }
     for (int32_t index = 0; index < count; index += kLanes)
       store(factors_ + index, exponential(load(factors_ + index)));
@@ -346,7 +367,6 @@ class Attention {
       sum = sum * factors_[index] + scores.exponentiate(partial.largest[first + index]);
       if (dropout_.active()) scores.drop(rows_[first + index].mask, tile_);
       scores.template to_operands<Type>(weight_scale_);
-      meanwhile(2 * kBurstBytes);
     }
   }
 
@@ -439,10 +459,11 @@ class Attention {
   TileRows<Type> k_;
   TileRows<Type> v_;
   KeyWalk walk_;
+  Prefetcher prefetcher_;
   const Stretch* stretch_;
-  Range keys_;         // Those that some row sees, as the walk numbers them.
-  int64_t start_ = 0;  // The current tile's first key, likewise.
-  int64_t prefetched_tile_ = -1;
+  Range keys_;                // Those that some row sees, as the walk numbers them.
+  int64_t start_ = 0;         // The current tile's first key, likewise.
+  int64_t queued_tile_ = -1;  // The first key of the tile whose K the prefetcher has.
   TileKeys tile_{};
   float weight_scale_ = Type::kWeightScale;
   float factors_[kFewRows] = {};

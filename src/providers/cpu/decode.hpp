@@ -5,13 +5,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "providers/cpu/prefetcher.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
-
-// So many keys of all a unit's heads, and the next as many, about fill the first level of cache.
-inline constexpr int kRunKeys = smaller(kPanel, 16);
 
 // Unrolled, every key has a load instruction of its own. A loop teaches the CPU the keys' stride, which it follows past
 // the end of the page. Debug builds and narrower vectors keep their loops, as unrolled ones are slow to compile.
@@ -27,41 +25,6 @@ inline constexpr int kRunUnrolling = 1;
 // block's sums. FP8 gains nothing by that, as converting it takes the time.
 template <typename Type>
 inline constexpr bool kScoresInPlace = sizeof(Floats) == kLineBytes && !kIsFp8<Type>;
-
-// The order in which a narrow unit reads rows: a tile's K, its V, and the next tile's K. A place counts rows in that
-// order, from the tile's first panel.
-template <typename Type>
-struct ReadingOrder {
-  static constexpr int32_t kPagesAhead =
-      2 * kRunKeys;  // The rows from those that are asked for to Prefetcher's `later`.
-  static constexpr int32_t kNextKeys = kPanel + kPagesAhead;  // What it may name of the next tile.
-
-  const TileRows<Type>& k;
-  const TileRows<Type>& v;
-  Range keys;
-  int32_t heads;
-  Range next_keys = {};  // Once `k` has located them.
-
-  // For some rows within a panel.
-  Prefetcher at(int32_t place, int32_t count) const {
-    const Rows now = find(place, count), later = find(place + kPagesAhead, count);
-    return {now.tile, now.keys, heads, later.keys.size() == count ? later.tile.rows() + later.keys.begin : nullptr};
-  }
-
- private:
-  struct Rows {
-    const TileRows<Type>& tile;
-    Range keys;
-  };
-
-  Rows find(int32_t place, int32_t count) const {
-    const Range panels = whole_panels(keys);
-    const auto part = [count](Range of, int32_t first) { return intersection(of, {first, first + count}); };
-    if (place < panels.size()) return {k, part(keys, panels.begin + place)};
-    if (place < 2 * panels.size()) return {v, part(keys, panels.begin + place - panels.size())};
-    return {k, part(next_keys, place - 2 * panels.size())};
-  }
-};
 
 // Rows at a constant stride, so that one register addresses them all.
 template <int64_t kStride>
@@ -92,37 +55,57 @@ template <typename Pointer>
   asm volatile("" : "+r"(pointer));
 }
 
-// Gives each word of kLanes rows a vector.
-[[HARKEN_INLINE_IF_UNROLLED]] inline void load_square(const std::byte* const* rows, int64_t offset,
-                                                      Floats (&words)[kLanes]) {
+// A line of each of kLanes keys, transposed: a vector for each step of their scores.
+template <typename Type>
+class Square {
+ public:
+  static constexpr int kPerWord = sizeof(float) / sizeof(typename Type::Bits) / Type::kStepTerms;
+
+  [[HARKEN_INLINE_IF_UNROLLED]] Square(const std::byte* const* rows, int64_t offset) {
 #pragma GCC unroll 16
-  for (int key = 0; key < kLanes; ++key) words[key] = load(rows[key] + offset);
-  transpose_square(words);
-}
+    for (int key = 0; key < kLanes; ++key) words_[key] = load(rows[key] + offset);
+    kByHalves ? transpose_halves(words_) : transpose_square(words_);
+  }
+
+  [[gnu::always_inline]] Floats operator[](int step) const {
+    Floats numbers[kPerWord];
+    if constexpr (kByHalves) {
+      from_two_float16(TwoHalves(words_[step / 16 * 8 + step % 8]), numbers[0], numbers[1]);
+      return numbers[step / 8 % 2];
+    } else {
+      Type::unpack(Words(words_[step / kPerWord]), numbers);
+      return numbers[step % kPerWord];
+    }
+  }
+
+ private:
+  // float16 is converted from half a vector, so its words would have to be shuffled once more.
+  static constexpr bool kByHalves = std::is_same_v<Type, Float16>;
+
+  Floats words_[kLanes];
+};
 
 // scores = scale · queries · keys, for kLanes keys whose rows are whole lines.
 template <typename Type, int kRows>
 [[gnu::noinline, gnu::flatten]] void score_in_place(QueriesInPlace queries, typename TileRows<Type>::Readable keys,
                                                     int64_t row_bytes, float scale, Weights scores,
                                                     Prefetcher& prefetcher) {
-  constexpr int kPerWord = sizeof(float) / sizeof(typename Type::Bits) / Type::kStepTerms;
+  constexpr int kPerWord = Square<Type>::kPerWord;
   Floats sums[kRows] = {};
   for (int64_t offset = keys.offset; offset < keys.offset + row_bytes; offset += kLineBytes) {
     forget(keys.rows);
-    Floats words[kLanes];
-    load_square(keys.rows, offset, words);
+    const Square<Type> square(keys.rows, offset);
+    forget(keys.rows);
+    LinePaced<Type> pace(prefetcher);
 #pragma GCC unroll kRunUnrolling
     for (int word = 0; word < kLanes; ++word) {
-      Floats numbers[kPerWord];
-      Type::unpack(Words(words[word]), numbers);
 #pragma GCC unroll 2
-      for (int part = 0; part < kPerWord; ++part) {
+      for (int step = word * kPerWord; step < (word + 1) * kPerWord; ++step) {
+        const Floats numbers = square[step];
 #pragma GCC unroll 8
-        for (int row = 0; row < kRows; ++row) {
-          Type::add_splat(sums[row], queries.row(row)[word * kPerWord + part], numbers[part]);
-        }
+        for (int row = 0; row < kRows; ++row) Type::add_splat(sums[row], queries.row(row)[step], numbers);
       }
-      if (word % 4 == 0) prefetcher.ask(kBurstBytes);
+      pace(word, keys.rows[word] + offset);
     }
     queries = queries.from(0, int64_t{kLanes} * kPerWord);
   }
@@ -130,22 +113,45 @@ template <typename Type, int kRows>
   for (int row = 0; row < kRows; ++row) store(scores.row(row), sums[row] * scale);
 }
 
+// block += weights · values, for a whole run of keys and the panel that begins at `column`.
+template <typename Type, int kRows>
+[[gnu::always_inline]] inline void add_run(Block<Type, kRows>& block, Weights weights,
+                                           typename TileRows<Type>::Readable values, int64_t column,
+                                           Prefetcher& prefetcher) {
+  constexpr int kSteps = kRunKeys / Type::kStepTerms;
+  const auto right = unsorted_value_columns<Type>(values, column);
+  if constexpr (kScoresInPlace<Type>) {
+    constexpr int kKeyLines = kPanel * TileRows<Type>::kSize / kLineBytes, kStepLines = kKeyLines * Type::kStepTerms;
+    const int64_t offset = values.offset + column * TileRows<Type>::kSize;
+    LinePaced<Type> pace(prefetcher);
+#pragma GCC unroll kRunUnrolling
+    for (int step = 0; step < kSteps; ++step) {
+      block.add(weights.from(0, step), right(step));
+#pragma GCC unroll 2
+      for (int line = step * kStepLines; line < (step + 1) * kStepLines; ++line) {
+        pace(line, values.rows[line / kKeyLines] + offset + line % kKeyLines * kLineBytes);
+      }
+    }
+  } else {
+#pragma GCC unroll kRunUnrolling
+    for (int first = 0; first < kSteps; first += kUnrolledSteps) {
+      block.add_steps(weights, first, right, Paced<1>{prefetcher});
+    }
+  }
+}
+
 // sums += weights · values, for up to a run of keys. The sums lie panel by panel, and their columns are unsorted.
 template <typename Type, int kRows>
 [[gnu::noinline]] void add_values(Weights weights, typename TileRows<Type>::Readable values, int steps, int64_t columns,
                                   float* sums, Prefetcher& prefetcher) {
-  constexpr int kRunSteps = kRunKeys / Type::kStepTerms;
   for (int64_t column = 0; column < columns; column += kPanel, sums += int64_t{kRows} * kPanel) {
     forget(values.rows);
     Block<Type, kRows> block;
     block.for_each_row([=](int64_t row, Pair& sum) { sum = load_pair(sums + row * kPanel); });
-    const auto right = unsorted_value_columns<Type>(values, column);
-    if (steps == kRunSteps) {
-#pragma GCC unroll kRunUnrolling
-      for (int first = 0; first < kRunSteps; first += kUnrolledSteps) {
-        block.add_steps(weights, first, right, Paced<1>{prefetcher});
-      }
+    if (steps == kRunKeys / Type::kStepTerms) {
+      add_run(block, weights, values, column, prefetcher);
     } else {
+      const auto right = unsorted_value_columns<Type>(values, column);
       for (int step = 0; step < steps; ++step) block.add(weights.from(0, step), right(step));
     }
     block.for_each_row([=](int64_t row, Pair sum) { store_pair(sums + row * kPanel, sum); });

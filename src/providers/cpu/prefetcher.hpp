@@ -5,42 +5,61 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 #include "providers/cpu/tiles.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
-inline constexpr int64_t kBurstBytes = 4 * kLineBytes;
+inline constexpr int kBurstLines = 4;
+inline constexpr int64_t kBurstBytes = kBurstLines * kLineBytes;
 inline constexpr int kToSecondLevel = 2;  // Of cache, as __builtin_prefetch names it.
 
+// So many keys of all a unit's heads, and the next as many, about fill the first level of cache.
+inline constexpr int kRunKeys = smaller(kPanel, 16);
+
+// A queue of the memory that is about to be read. It holds up to two tiles of K or V.
 class Prefetcher {
  public:
-  Prefetcher() = default;
+  explicit Prefetcher(Scratch& scratch) : spans_(scratch.spans) {}
 
-  // `later` is null, or has as many rows as `keys`. Of those, only the start of each page of memory is asked for. That
-  // has its address translated, and the CPU's own prefetcher started, before its turn comes.
-  template <typename Type>
-  Prefetcher(const TileRows<Type>& tile, Range keys, int32_t heads, const std::byte* const* later = nullptr) {
-    if (keys.empty() || !tile.contiguous()) return;
-    const bool adjacent = tile.head_bytes() == tile.row_bytes();
-    rows_ = tile.rows() + keys.begin;
-    later_ = later;
-    count_ = keys.size();
-    bytes_ = tile.row_bytes() * (adjacent ? heads : 1);
-    step_ = tile.head_bytes();
-    passes_ = adjacent ? 1 : heads;
+  void clear() {
+    touched_ = next_ = newest_ = end_ = spans_;
+    at_ = span_end_ = nullptr;
+    allowed_ = 0;
   }
+
+  // Queues the keys that `tile` has located, a run of keys in all the heads at a time.
+  template <typename Type>
+  [[gnu::noinline]] void push(const TileRows<Type>& tile, int32_t heads) {
+    keep_newest();
+    if (!tile.contiguous()) return;
+    const Range keys = tile.keys();
+    const int64_t step = tile.head_bytes();
+    const int32_t passes = step == tile.row_bytes() ? 1 : heads;
+    const int64_t bytes = tile.row_bytes() * heads / passes;
+    const bool joins = tile.key_bytes() == bytes || bytes > Span::kMostBytes;
+    const int32_t together = passes == 1 ? kTileKeys : kRunKeys;
+    for (int32_t first = round_down(keys.begin, together); first < keys.end; first += together) {
+      const Range run = intersection(keys, {first, first + together});
+      for (int32_t pass = 0; pass < passes; ++pass) {
+        const std::byte* const* rows = tile.rows() + run.begin;
+        joins ? append_joined(rows, run.size(), pass * step, bytes) : append(rows, run.size(), pass * step, bytes);
+      }
+    }
+  }
+
+  // Lets so many more bytes of the queue be asked for.
+  void allow(int64_t bytes) { allowed_ += bytes; }
 
   // Whether anything was left to ask for. `bytes` is a constant.
   template <int kLocality = kDecodeLocality>
   [[gnu::always_inline]] bool ask(int64_t bytes) {
-    while (__builtin_expect(left_ <= 0, 0)) {
-      if (!advance()) return false;
-    }
+    if (!has_more()) return false;
 #pragma GCC unroll 8
     for (int64_t byte = 0; byte < bytes; byte += kLineBytes) __builtin_prefetch(at_ + byte, 0, kLocality);
     at_ += bytes;
-    left_ -= bytes;
     return true;
   }
 
@@ -49,46 +68,85 @@ class Prefetcher {
     while (bytes > 0 && ask<kToSecondLevel>(kBurstBytes)) bytes -= kBurstBytes;
   }
 
-  void finish() {
+  // A burst for the caller to ask for. If none is left it is memory that is in cache, which spares the caller a branch.
+  [[gnu::always_inline]] const std::byte* take_burst() {
+    if (!has_more()) return reinterpret_cast<const std::byte*>(spans_);
+    at_ += kBurstBytes;
+    return at_ - kBurstBytes;
+  }
+
+  // Asks for all that is allowed, and looks further ahead for jumps.
+  void catch_up() {
     for (bool more = true; more;) more = ask(kBurstBytes);
+    if (touched_ - next_ < kTouchedSpans) touch_jumps();
   }
 
  private:
-  [[gnu::always_inline]] bool advance() {
-    if (next_ == count_) {
-      if (passes_ <= 1) return false;
-      --passes_;
-      next_ = 0;
-      offset_ += step_;
+  static constexpr int kTouchedSpans = 16;
+
+  // The address that follows a jump takes longest to translate, and the core waits for it. Several share one wait.
+  void touch_jumps() {
+    const Span* span = larger(touched_, next_) + 1;
+    for (touched_ = next_ + smaller<int64_t>(end_ - next_, 3 * kTouchedSpans); span < touched_; ++span) {
+      const uintptr_t distance = reinterpret_cast<uintptr_t>(span->start) - reinterpret_cast<uintptr_t>(span[-1].start);
+      if (distance > Span::kMostBytes) __builtin_prefetch(span->start, 0, kToSecondLevel);
     }
-    if (later_ != nullptr) start_page(later_[next_] + offset_);
-    const std::byte* row = rows_[next_++] + offset_;
-    // The last burst may have run on into this row.
-    if (row != at_ + left_) at_ = row, left_ = 0;
-    left_ += bytes_;
+  }
+
+  // Makes room for a tile, by dropping whatever is left of all but the last.
+  void keep_newest() {
+    const Span* kept = larger(next_, newest_);
+    std::memmove(spans_, kept, (end_ - kept) * sizeof(Span));
+    touched_ = spans_ + larger<int64_t>(touched_ - kept, 0);
+    newest_ = end_ = spans_ + (end_ - kept);
+    next_ = spans_;
+  }
+
+  // `bytes` from `offset` on, of each of some rows.
+  void append(const std::byte* const* rows, int32_t count, int64_t offset, int64_t bytes) {
+    for (int32_t row = 0; row < count; ++row) end_[row] = {rows[row] + offset, static_cast<int32_t>(bytes)};
+    end_ += count;
+  }
+
+  // The same, with rows that touch joined, and then cut into spans.
+  void append_joined(const std::byte* const* rows, int32_t count, int64_t offset, int64_t bytes) {
+    for (int32_t first = 0, end = 1; first < count; first = end++) {
+      while (end < count && rows[end] == rows[end - 1] + bytes) ++end;
+      const int64_t joined = (end - first) * bytes;
+      for (int64_t byte = 0; byte < joined; byte += Span::kMostBytes) {
+        *end_++ = {rows[first] + offset + byte,
+                   static_cast<int32_t>(smaller<int64_t>(joined - byte, Span::kMostBytes))};
+      }
+    }
+  }
+
+  [[gnu::always_inline]] bool has_more() {
+    if (__builtin_expect(at_ < span_end_, 1)) return true;
+    if (allowed_ <= 0 || next_ == end_) return false;
+    advance();
     return true;
   }
 
-  [[gnu::always_inline]] void start_page(const std::byte* row) {
-    constexpr uintptr_t kPageBytes = 4096;
-    const uintptr_t page = reinterpret_cast<uintptr_t>(row) / kPageBytes;
-    if (page == started_page_) return;
-    started_page_ = page;
-#pragma GCC unroll 8
-    for (int64_t byte = 0; byte < kBurstBytes; byte += kLineBytes) __builtin_prefetch(row + byte, 0, kToSecondLevel);
+  [[gnu::always_inline]] void advance() {
+    const Span span = *next_++;
+    if (span.start != span_end_) at_ = span.start;  // Else the last burst may have run on into this span.
+    span_end_ = span.start + span.bytes;
+    allowed_ -= span.bytes;
+    // This starts the CPU's own prefetcher on the next page of memory before its turn comes.
+    if (span.bytes < Span::kMostBytes || next_ == end_) return;
+#pragma GCC unroll 4
+    for (int line = 0; line < kBurstLines; ++line)
+      __builtin_prefetch(next_->start + line * kLineBytes, 0, kToSecondLevel);
   }
 
+  Span* const spans_;
+  const Span* next_ = spans_;
+  const Span* newest_ = spans_;   // Where the last tile begins.
+  const Span* touched_ = spans_;  // Where touch_jumps has come to.
+  Span* end_ = spans_;
   const std::byte* at_ = nullptr;
-  int64_t left_ = 0;
-  const std::byte* const* rows_ = nullptr;
-  const std::byte* const* later_ = nullptr;
-  uintptr_t started_page_ = 0;
-  int32_t next_ = 0;
-  int32_t count_ = 0;
-  int32_t passes_ = 0;
-  int64_t bytes_ = 0;
-  int64_t offset_ = 0;
-  int64_t step_ = 0;
+  const std::byte* span_end_ = nullptr;
+  int64_t allowed_ = 0;
 };
 
 // The `meanwhile` of a piece of work, which asks for one byte for every kShare that it consumes.
@@ -99,6 +157,26 @@ struct Paced {
   [[gnu::always_inline]] void operator()(int64_t consumed) const {
     prefetcher.ask(larger(consumed / kShare, kLineBytes));
   }
+};
+
+// A finer pace, for work that reads whole bursts' worth of lines: it asks for one with each that it reads.
+template <typename Type>
+class LinePaced {
+ public:
+  explicit LinePaced(Prefetcher& prefetcher) : prefetcher_(prefetcher) {}
+
+  // `index` counts the lines that are read.
+  [[gnu::always_inline]] void operator()(int index, const std::byte* line) {
+    if (index % kBurstLines == 0) burst_ = prefetcher_.take_burst();
+    __builtin_prefetch(burst_ + index % kBurstLines * kLineBytes, 0, kDecodeLocality);
+    // Much of a run has left the first level of cache again by its turn. float16 is too busy converting to gain.
+    if constexpr (!std::is_same_v<Type, Float16>) __builtin_prefetch(line + 2 * kLineBytes);
+    asm volatile("");  // GCC would else bunch the prefetches together.
+  }
+
+ private:
+  Prefetcher& prefetcher_;
+  const std::byte* burst_ = nullptr;
 };
 
 }  // namespace harken::cpu::HARKEN_ISA

@@ -102,6 +102,7 @@ class TileRows {
   Range keys() const { return keys_; }
   const std::byte* const* rows() const { return rows_; }
   int64_t row_bytes() const { return tensor_.columns * kSize; }
+  int64_t key_bytes() const { return tensor_.row_stride * kSize; }
   int64_t head_bytes() const { return tensor_.head_stride * kSize; }
   bool contiguous() const { return tensor_.column_stride == 1; }
 
@@ -164,7 +165,8 @@ inline auto value_columns(typename TileRows<Type>::Readable values, int64_t colu
   };
 }
 
-// As value_columns, but for bfloat16 the even columns come first, which takes no shuffle.
+// As value_columns, but bfloat16 columns are dealt to the two vectors in the way that is cheapest: one at a time, or
+// four at a time if rows are paired.
 template <typename Type>
 inline auto unsorted_value_columns(typename TileRows<Type>::Readable values, int64_t column) {
   if constexpr (std::is_same_v<Type, BFloat16>) {
@@ -173,6 +175,11 @@ inline auto unsorted_value_columns(typename TileRows<Type>::Readable values, int
       Type::unpack(load<Words>(rows[key] + offset), numbers);
       return Pair{numbers[0], numbers[1]};
     };
+  } else if constexpr (Type::kStepTerms == 2) {
+    return [rows = values.rows, offset = values.offset + column * TileRows<Type>::kSize](int64_t step) {
+      const auto even = load<TwoHalves>(rows[2 * step] + offset), odd = load<TwoHalves>(rows[2 * step + 1] + offset);
+      return Pair{interleave_in_quads<0>(even, odd), interleave_in_quads<1>(even, odd)};
+    };
   } else {
     return value_columns<Type>(values, column);
   }
@@ -180,9 +187,11 @@ inline auto unsorted_value_columns(typename TileRows<Type>::Readable values, int
 
 template <typename Type>
 inline Pair sorted(Pair x) {
-  if constexpr (!std::is_same_v<Type, BFloat16>) return x;
-  return {shuffle(x.low, x.high, [](int lane) { return lane / 2 + lane % 2 * kLanes; }),
-          shuffle(x.low, x.high, [](int lane) { return (lane + kLanes) / 2 + lane % 2 * kLanes; })};
+  if constexpr (!std::is_base_of_v<BFloat16, Type>) return x;
+  constexpr int kDealt = Type::kStepTerms == 2 ? 4 : 1;
+  const auto low = [](int lane) { return lane / (2 * kDealt) * kDealt + lane % kDealt + lane / kDealt % 2 * kLanes; };
+  const auto high = [](int lane) { return decltype(low){}(lane + kLanes); };
+  return {shuffle(x.low, x.high, low), shuffle(x.low, x.high, high)};
 }
 
 }  // namespace harken::cpu::HARKEN_ISA

@@ -105,6 +105,37 @@ inline void transpose_quads(Floats (&x)[4]) {
   }
 }
 
+// Pairs the 16-bit elements in one half of each quad of a with those of b. No shuffle crosses 128-bit lanes.
+template <int kHalf>
+inline Floats interleave_in_quads(TwoHalves a, TwoHalves b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Floats(
+        __builtin_shufflevector(a, b, (kLane / 8 * 8 + 4 * kHalf + kLane % 8 / 2 + kLane % 2 * 2 * kLanes)...));
+  }
+  (std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
+// For 16 lanes: transposes rows of 16-bit elements. Column c becomes half c / 8 % 2 of vector c / 16 * 8 + c % 8.
+[[gnu::always_inline]] inline void transpose_halves(Floats (&x)[kLanes]) {
+  Floats quads[2][2][4];  // By eight rows, and by four of each quad's eight columns.
+#pragma GCC unroll 8
+  for (int64_t pair = 0; pair < kLanes / 2; ++pair) {
+    const auto even = TwoHalves(x[2 * pair]), odd = TwoHalves(x[2 * pair + 1]);
+    quads[pair / 4][0][pair % 4] = interleave_in_quads<0>(even, odd);
+    quads[pair / 4][1][pair % 4] = interleave_in_quads<1>(even, odd);
+  }
+#pragma GCC unroll 4
+  for (int group = 0; group < 4; ++group) transpose_quads(quads[group / 2][group % 2]);
+  const auto early = [](int lane) { return lane % 4 + lane / 8 * 4 + lane / 4 % 2 * kLanes; };
+  const auto late = [](int lane) { return lane % 4 + lane / 8 * 4 + lane / 4 % 2 * kLanes + kLanes / 2; };
+#pragma GCC unroll 8
+  for (int column = 0; column < kLanes / 2; ++column) {
+    const Floats upper = quads[0][column / 4][column % 4], lower = quads[1][column / 4][column % 4];
+    x[column] = shuffle(upper, lower, early);
+    x[column + kLanes / 2] = shuffle(upper, lower, late);
+  }
+}
+
 template <typename... Higher>
 inline Floats polynomial(Floats x, float constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {

@@ -94,6 +94,15 @@ inline constexpr size_t partial_floats(int32_t rows, int32_t columns) {
 
 inline constexpr int kMostScoreTerms = kMaxKeyDim + kMaxValueDim;  // Those of q·k, and of qv·v.
 
+// Some memory that waits to be prefetched.
+struct Span {
+  static constexpr int32_t kMostBytes = 4096;  // A page of memory.
+
+  const std::byte* start;
+  int32_t bytes;
+};
+static_assert(kMaxKeyDim * sizeof(float) <= Span::kMostBytes, "A tile has at most one span for each key and head.");
+
 // One thread's memory. Its contents mean nothing between units, and a call touches only what its head size needs.
 struct alignas(64) Scratch {
   static constexpr int kScoreStride = kTileKeys + 16;  // Not a power of two, which would crowd a few cache sets.
@@ -106,6 +115,7 @@ struct alignas(64) Scratch {
   float scores[kFewRows * kScoreStride];
   std::byte staged[sizeof(float) * padded_columns(1) * kMaxKeyDim];
   Interrupt* interrupt;  // The call's. After one, a task skips its remaining tiles.
+  Span spans[2 * kTileKeys * kFewRows];
 };
 
 inline constexpr int kGradientSubtileRows =
