@@ -44,6 +44,27 @@ TEST(AmpereInstances, LargeChipsKeepTwoBlocksOfTheNarrowestInstance) {
   });
 }
 
+TEST(AmpereInstances, SmallChipsKeepTwoBlocksUpToHeadSize128) {
+  for_every_call([](int head_dim, const Policies& needs) {
+    // At 192, K and V take 48 KB, which leaves no room for the scheduler. FP8 has no such shape.
+    const bool fits_at_192 = needs.schedule != Schedule::kAnyBatch && needs.storage == Storage::k16Bits;
+    EXPECT_EQ(kernel_for(head_dim, needs, kSm86).blocks, head_dim <= (fits_at_192 ? 192 : 128) ? 2 : 1);
+  });
+}
+
+TEST(AmpereInstances, SmallChipsGiveUpASubtileOnlyToGainABlock) {
+  EXPECT_EQ(instance_for(64, kDense, kSm86), "even_batch");
+  EXPECT_EQ(instance_for(64, kPaged, kSm86), "any_batch_score_ops");
+  for (const int head_dim : {96, 128}) {
+    EXPECT_EQ(instance_for(head_dim, kDense, kSm86), "any_batch_score_ops");
+    EXPECT_EQ(instance_for(head_dim, kPaged, kSm86), "any_batch_score_ops");
+  }
+  EXPECT_EQ(instance_for(256, kDense, kSm86), "even_batch");
+  EXPECT_EQ(instance_for(256, kPaged, kSm86), "any_batch");
+  EXPECT_EQ(instance_for(192, kDense, kSm86), "even_batch");
+  EXPECT_EQ(instance_for(192, kPaged, kSm86), "any_batch");
+}
+
 TEST(AmpereInstances, EveryChipSumsInTheSameOrder) {
   for_every_call([](int head_dim, const Policies& needs) {
     const int keys = kernel_for(head_dim, for_fp8(kGeneral, needs.storage), kSm90).tiles().keys;

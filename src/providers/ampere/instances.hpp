@@ -19,7 +19,7 @@ struct Shape {
   int keys;          // In a tile. It fixes the order of the arithmetic, so only the head sizes may choose it.
   int subtiles;      // Two halve the reads of K and V from shared memory, where the registers allow.
   int held_columns;  // The last of Q, which a kernel with one subtile keeps in registers.
-  int kept_sequences = kKeptSequences;
+  int kept_sequences = kKeptSequences;  // Whose lengths stay in shared memory. Fewer make room for a second block.
 
   constexpr int rows() const { return subtiles * kSubtileRows; }
 
@@ -85,6 +85,11 @@ constexpr Shape shape_of(size_t index, const Policies& policies) {
   Shape shape = shapes_for(policies.storage)[index];
   if (policies.scores != ScoreOps::kScale) shape.subtiles = 1;
   if (shape.subtiles > 1) shape.held_columns = 0;
+  // Dropout and the loader for aligned rows together leave wide heads the registers for only one slab of Q.
+  if (shape.head_dim > 128 && policies.scores == ScoreOps::kAll && !policies.is_general()) {
+    shape.held_columns = kSlabColumns;
+    shape.kept_sequences = kKeptSequences / 2;
+  }
   return shape;
 }
 
