@@ -15,7 +15,7 @@ add_executable(harken_tests ${sources} ${hopper_sources} ${plugin}/resolver.cpp)
 target_include_directories(harken_tests PRIVATE ${plugin})
 target_link_libraries(harken_tests PRIVATE harken_core GTest::gmock GTest::gtest_main)
 # GoogleMock's templates are slow to optimise, and these tests are quick without it.
-target_compile_options(harken_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+target_compile_options(harken_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX,CUDA>:-O0>)
 if(NOT HARKEN_PYTHON AND NOT HARKEN_CUDA) # clang-tidy reads the main build's commands, and cannot read GCC's header.
   target_precompile_headers(harken_tests PRIVATE <gmock/gmock.h>)
 endif()
