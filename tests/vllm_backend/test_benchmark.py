@@ -12,7 +12,7 @@ from vllm_backend.engines import SETTINGS
 from vllm_backend.models import GQA
 
 
-def test_every_round_does_the_whole_job_on_new_prompts(monkeypatch):
+def test_every_round_does_the_whole_job_on_new_prompts(monkeypatch, capsys):
     rounds, generate = [], vllm.LLM.generate
     monkeypatch.setattr(vllm.LLM, "generate", lambda *args, **kwargs: rounds.append(generate(*args, **kwargs)))
     job = vllm_jobs.Job("tiny", prompts=2, shortest=20, longest=30, samples=2, new_tokens=2)
@@ -22,6 +22,7 @@ def test_every_round_does_the_whole_job_on_new_prompts(monkeypatch):
     cleanup_dist_env_and_memory()
     results = [result for results in rounds for result in results]
     assert seconds > 0
+    assert "HARKEN: tiny, 3 rounds" in capsys.readouterr().err
     assert len({tuple(result.prompt_token_ids) for result in results}) == 2 * vllm_jobs.ROUNDS
     assert all([len(sample.token_ids) for sample in result.outputs] == [2, 2] for result in results)
 

@@ -84,6 +84,7 @@ def time_jobs(backend: str, jobs: Sequence[Job], model: dict[str, Any], engine: 
         return time.perf_counter() - start
 
     def quickest(job: Job) -> float:
+        open_console(stderr=True).print(f"{backend}: {job.name}, {ROUNDS} rounds")
         lengths = [draw.randint(job.shortest, job.longest) for _ in range(job.prompts)]
         return min(once(job, lengths) for _ in range(ROUNDS))
 
