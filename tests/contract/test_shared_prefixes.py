@@ -178,7 +178,10 @@ def forest(gpu, generator, requests, heads, width, page_size=16):
 )
 def test_large_batches(gpu, requests, heads, width, options):
     call = forest(gpu, torch.Generator().manual_seed(requests), requests, heads, width) | options
-    assert run(gpu, call | SHARE).same_bits(run(gpu, call))
+    want = run(gpu, call)
+    assert run(gpu, call | SHARE).same_bits(want)
+    # This hint picks the decode kernel, which has an order of its own for requests with the same pages.
+    assert run(gpu, call | {"max_seqlen_q": 1}).same_bits(want)
 
 
 @pytest.mark.parametrize("dims", [(64, 64), (576, 512)], ids=str)

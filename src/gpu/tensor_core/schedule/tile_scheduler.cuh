@@ -174,8 +174,8 @@ class TileScheduler {
     return {holder, place.unit, place.row_tile, chunks_after};
   }
 
-  // The order for sequences that share pages. Those that are split take turns with each chunk, the last one first, so
-  // that all but one of them find it in L2.
+  // The order for sequences that share pages. Those that are split take turns with each head of each chunk, the last
+  // chunk first, so that all but one of them find it in L2.
   HARKEN_DEVICE Assignment find_item_chunk_by_chunk() {
     const SequencePlan& plan = memory_.plans[lane_index()];
     const uint32_t heads = problem_.k.heads, chunks = plan.split.is_split() ? plan.split.chunks.size() : 0;
@@ -184,15 +184,15 @@ class TileScheduler {
     uint32_t index = item_in_group();
 #pragma unroll 1
     for (uint32_t turn = 0;; ++turn) {
-      const uint32_t units = exists && turn - first_turn < larger(chunks, 1U) ? heads * plan.row_tiles : 0;
-      const uint32_t all = __reduce_add_sync(kAllLanes, units);
-      if (index < all) {
-        const uint32_t before = sum_through_lane(units) - units;
-        const int holder = floor_log2(__ballot_sync(kAllLanes, index - before < units));
-        index -= __shfl_sync(kAllLanes, before, holder);
-        return {holder, index % heads, index / heads, turn - __shfl_sync(kAllLanes, first_turn, holder)};
+      const uint32_t row_tiles = exists && turn - first_turn < larger(chunks, 1U) ? plan.row_tiles : 0;
+      const uint32_t of_a_head = __reduce_add_sync(kAllLanes, row_tiles);
+      if (index < heads * of_a_head) {
+        const uint32_t row_tile = index % of_a_head - (sum_through_lane(row_tiles) - row_tiles);
+        const int holder = floor_log2(__ballot_sync(kAllLanes, row_tile < row_tiles));
+        return {holder, index / of_a_head, __shfl_sync(kAllLanes, row_tile, holder),
+                turn - __shfl_sync(kAllLanes, first_turn, holder)};
       }
-      index -= all;
+      index -= heads * of_a_head;
     }
   }
 

@@ -65,7 +65,8 @@ class DqAdder {
       loaded.arrive_expecting(slabs * bytes);
       if (is_elected()) for_slabs([&](float* sums, uint32_t buffer) { load_in_bulk(buffer, sums, bytes, loaded); });
     } else {
-      loaded.arrive();  // To keep its phase.
+      loaded.arrive();  // To keep its phase. PTX allows the next one only after a wait has seen this one end.
+      loaded.wait(at_.parity());
     }
 
     Barrier& next_free = shared_.sums_free[(slot + Config::kSumBuffers) % Config::kSlots];
