@@ -135,6 +135,8 @@ def test_a_lone_encoder_gives_every_position(target: Target, name: str) -> None:
 @pytest.mark.parametrize("name", ["bert", "llama", "llama4_text"])
 def test_a_graph_of_a_padded_batch_fills_no_rows(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
     """It would pay for that in every layer, whatever the batch held."""
+    if name == "llama4_text" and torch.__version__ < "2.14":
+        pytest.skip("this PyTorch cannot trace what a chunked mask holds, so the mask is a tensor")
     monkeypatch.delattr(_padding, "fill")
     tokens, mask = random_tokens(3, 9), padding_mask([9, 5, 2], "right")
     torch.compiler.reset()

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from harken import Unsupported
 from harken.integrations.transformers import _calls
-from harken.integrations.transformers._sight import ALL, Sight
+from harken.integrations.transformers._sight import Sight
 
 
 class Packing(NamedTuple):
@@ -73,7 +73,7 @@ class Layout:
         is_wide = all(side < 0 or side >= max(sight.extent[1:]) - 1 for side in sight.window)
         return is_wide and all(x is None for x in (sight.bounds, sight.opens, sight.real_k, sight.mask))
 
-    def tensor(self, use: str = "", rows: slice = ALL) -> Tensor:
+    def tensor(self, use: str = "", rows: slice | None = None) -> Tensor:
         """For the function named `use`. What is added to scores has to be additive, whatever the model."""
         samples = None if self.split is None else self.split(_calls.own_positions())
         visible = (self if samples is None else samples).sight.visible(rows)

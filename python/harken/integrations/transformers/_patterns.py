@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 Window = tuple[int, int]
 FULL: Window = (-1, -1)
+_TRACES_CLOSURES = torch.__version__ >= "2.14"
 
 
 class Pattern(NamedTuple):
@@ -57,6 +59,8 @@ def _opened(function: Any) -> tuple[str, list[Any]]:
     names = function.__code__.co_freevars
     if not names:  # PyTorch 2.14 cannot trace the `__qualname__` of such a function.
         return f"{function.__code__.co_name}()", []
+    if torch.compiler.is_dynamo_compiling() and not _TRACES_CLOSURES:
+        return "", []
     maker = function.__qualname__.split(".")[0]
     return f"{maker}({', '.join(names)})", [cell.cell_contents for cell in function.__closure__]
 

@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 from harken.integrations.transformers._patterns import FULL, Window
 
 Shape = tuple[int, int, int]  # Batch, queries, keys.
-ALL = slice(None)
 
 
 class Sight(NamedTuple):
@@ -31,8 +30,9 @@ class Sight(NamedTuple):
         ranges = ranges if self.bounds is None else overlap(ranges, self.bounds)
         return ranges if self.opens is None else overlap(ranges, runs(self.opens, self.place, keys))
 
-    def visible(self, rows: slice = ALL) -> Tensor:
+    def visible(self, rows: slice | None = None) -> Tensor:
         """[B, 1, Sq, Sk], as transformers would have made it, so padded queries see keys too."""
+        rows = slice(None) if rows is None else rows  # PyTorch 2.11 cannot trace a slice as a default.
         ranges, key = self.ranges()[:, None, rows], torch.arange(self.extent[2], device=self.place.device)
         visible = (key >= ranges[..., :1]) & (key < ranges[..., 1:])
         visible = visible if self.real_k is None else visible & self.real_k[:, None, None]
