@@ -123,7 +123,7 @@ def bench(
         list[str] | None, typer.Option(metavar="A,B", help="Only the cases whose names contain one of these texts.")
     ] = None,
     dtype: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="Types to time. Default: bfloat16; all three in CPU suites.")
+        list[str] | None, typer.Option(metavar="A,B", help="Types to time. Default: the case's; all in CPU suites.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the first GPU, if any.")] = None,
     only: Annotated[

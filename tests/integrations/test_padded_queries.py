@@ -1,5 +1,6 @@
 """Causal models whose padding may be read, as BLT's and a text encoder's is, get eager attention's results there."""
 
+import copy
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -8,7 +9,14 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, BltConfig, BltForCausalLM
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    BltConfig,
+    BltForCausalLM,
+    CLIPTextModelWithProjection,
+    LlamaForSequenceClassification,
+)
 from transformers import masking_utils as masks
 from transformers.models.blt.modeling_blt import eager_attention_forward
 
@@ -17,9 +25,11 @@ from integrations.models import (
     Target,
     assert_as_good,
     assert_matches_eager,
+    gradients,
     padding_mask,
     random_tokens,
     relative_error,
+    tiny,
 )
 from integrations.sweep import checks
 from integrations.sweep.runner import _build, _config, _sharpened
@@ -62,6 +72,62 @@ def test_hidden_states_at_padding(target: Target, name: str, side: str) -> None:
     tokens, mask = random_tokens(3, 9, device=target.device), padding_mask([9, 0, 2], side, target.device)
     assert_matches_eager(name, target, lambda model: model.base_model(tokens, mask)[0])
     assert_matches_eager(name, target, lambda model: model(tokens, mask, output_hidden_states=True).hidden_states[1])
+
+
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("labelled", ["real", "all"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_loss_that_counts_padded_positions(target: Target, side: str, labelled: str, traced: bool) -> None:
+    tokens, mask = random_tokens(3, 9, device=target.device), padding_mask([9, 5, 2], side, target.device)
+    labels = tokens.where(mask.bool(), -100) if labelled == "real" else tokens
+
+    def run(model: Any, traced: bool = False) -> Tensor:
+        forward = torch.compile(model, fullgraph=True, backend="eager") if traced else model
+        return gradients(model, forward(tokens, mask, labels=labels, use_cache=False).loss)
+
+    torch.compiler.reset()
+    assert_matches_eager("llama", target, partial(run, traced=traced), run)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_reading_the_padding_changes_no_real_bit(target: Target, name: str, side: str) -> None:
+    """One row's labels decide it for the whole batch."""
+    tokens, mask = random_tokens(3, 200, device=target.device), padding_mask([200, 150, 2], side, target.device)
+    model = tiny(name, "harken", *target)
+    skipped, read = (model(tokens, mask, labels=labels).logits[mask.bool()] for labels in (None, tokens))
+    assert torch.equal(skipped, read)
+
+
+def test_a_loss_over_real_positions_skips_the_padding(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.delattr(_padding, "empty_rows")
+    tokens, mask = random_tokens(3, 9), padding_mask([9, 5, 2], "right")
+    labels, target = tokens.where(mask.bool(), -100), Target("cpu", torch.float32)
+    assert_matches_eager("llama", target, lambda model: gradients(model, model(tokens, mask, labels=labels).loss))
+
+
+@pytest.mark.parametrize(
+    ("name", "head"), [("llama", LlamaForSequenceClassification), ("clip_text_model", CLIPTextModelWithProjection)]
+)
+def test_other_heads_read_the_padding(target: Target, name: str, head: Any) -> None:
+    """The classifier pools the last position, as the padding is not its token for padding."""
+    tokens, mask = random_tokens(3, 9, device=target.device), padding_mask([9, 5, 2], "right", target.device)
+
+    def run(model: Any) -> Tensor:
+        torch.manual_seed(0)
+        config = copy.deepcopy(model.config)
+        config.pad_token_id = 0
+        output = head(config).to(model.device, model.dtype).eval()(tokens, mask)
+        return output.logits if name == "llama" else output.last_hidden_state
+
+    assert_matches_eager(name, target, run)
+
+
+def test_hidden_states_from_a_static_cache(target: Target) -> None:
+    tokens, mask = random_tokens(3, 9, device=target.device), padding_mask([9, 5, 2], "left", target.device)
+    options = {"cache_implementation": "static", "output_hidden_states": True, "return_dict_in_generate": True}
+    options |= {"attention_mask": mask, "max_new_tokens": 1}
+    assert_matches_eager("gemma2", target, lambda model: model.generate(tokens, **options).hidden_states[0][1])
 
 
 def checkpointed(model: Any) -> Any:

@@ -45,7 +45,7 @@ OTHERS = {
 @pytest.mark.parametrize("mode", ["batch", "token", "traced"])
 @pytest.mark.parametrize("name", KNOWN | OTHERS)
 def test_any_step_with_any_padding(name: str, mode: str, is_read: bool, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(_calls, "returns_states", lambda: is_read)
+    monkeypatch.setattr(_calls, "may_read", lambda _: is_read)
     register(invariance="token" if mode == "token" else "batch")
     for module in (_masks, _packing):
         monkeypatch.setattr(module, "is_tracing", lambda _: mode == "traced")

@@ -87,7 +87,7 @@ class Prefetcher {
   // The address that follows a jump takes longest to translate, and the core waits for it. Several share one wait.
   void touch_jumps() {
     const Span* span = larger(touched_, next_) + 1;
-    for (touched_ = next_ + smaller<int64_t>(end_ - next_, 3 * kTouchedSpans); span < touched_; ++span) {
+    for (touched_ = next_ + smaller<int64_t>(end_ - next_, int64_t{3} * kTouchedSpans); span < touched_; ++span) {
       const uintptr_t distance = reinterpret_cast<uintptr_t>(span->start) - reinterpret_cast<uintptr_t>(span[-1].start);
       if (distance > Span::kMostBytes) __builtin_prefetch(span->start, 0, kToSecondLevel);
     }

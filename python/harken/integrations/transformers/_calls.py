@@ -10,18 +10,22 @@ from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from torch.nn.functional import pad
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.utils.import_utils import is_tracing
 
 from harken.integrations.transformers import _leaks, _mixers
 
 NAME = "harken"
+_IGNORED = -100  # The label that a loss leaves out.
 
 
 class Call(NamedTuple):
     config: Any
     arguments: dict[str, Any]
     opens: list[Tensor]  # The tokens that open a sample after another, once a mask has found any.
-    returns_states: bool  # Whether the outermost call hands out hidden states, in which anyone may read the padding.
+    returns_states: bool  # Whether the outermost call hands out more than a language model's logits.
+    labels: Tensor | None  # Of its loss: [B, S], each for the position that predicts it.
 
     @property
     def positions(self) -> Tensor | None:
@@ -57,9 +61,16 @@ def own_positions() -> Tensor | None:
     return None if call is None or call.crosses else call.positions
 
 
-def returns_states() -> bool:
+def may_read(real: Tensor | None) -> bool:
+    """Whether the outermost call may use the results of queries that are not real."""
     call: Call | None = getattr(_running, "call", None)
-    return call is not None and call.returns_states
+    if call is None or call.returns_states:
+        return call is not None
+    if call.labels is None or real is None:
+        return False
+    if is_tracing(real) or call.labels.shape != real.shape:
+        return True
+    return bool(((call.labels.to(real.device) != _IGNORED) & ~real).any())
 
 
 def note_samples(opens: Tensor) -> None:
@@ -89,6 +100,21 @@ def watch_forward(model: Any) -> None:
             kind.forward = forward
 
 
+def _is_language_model(model: Any) -> bool:
+    # Some models with a head, such as Llama 4, misname their base model, and so pass for it.
+    has_head = model.base_model is not model or hasattr(model, "lm_head")
+    return has_head and not model.config.is_encoder_decoder and isinstance(model, GenerationMixin)
+
+
+def _labels(arguments: dict[str, Any]) -> Tensor | None:
+    shifted, labels = arguments.get("shift_labels"), arguments.get("labels")
+    if isinstance(shifted, Tensor):
+        return shifted
+    if not isinstance(labels, Tensor):
+        return None
+    return labels if labels.ndim != 2 else pad(labels[:, 1:], (0, 1), value=_IGNORED)
+
+
 def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Callable[..., Any]:
     """`forward`, or else the model's own, names the arguments."""
 
@@ -103,10 +129,10 @@ def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Cal
         _leaks.refuse_continuing(named)
         _mixers.refuse_call(config, named)
         outer = getattr(_running, "call", None)
-        # Some models with a head, such as Llama 4, misname their base model, and so pass for it.
-        is_bare = self.base_model is self and not hasattr(self, "lm_head") if outer is None else outer.returns_states
+        returns_states = not _is_language_model(self) if outer is None else outer.returns_states
         is_asked = named.get("output_hidden_states") or getattr(config, "output_hidden_states", False)
-        call = _running.call = Call(config, named, [], is_bare or bool(is_asked))
+        labels = _labels(named) if outer is None else outer.labels
+        call = _running.call = Call(config, named, [], returns_states or bool(is_asked), labels)
         try:
             output = run(self, *args, **kwargs)
         finally:

@@ -50,7 +50,7 @@ class Layout:
     is_boolean: bool = False
     empty: Tensor | None = None  # [B, Sq, 1]: the queries that see no key, if their results may be read.
     opened: "Layout | None" = None  # If those are whole rows of the batch: the layout in which they see all their keys.
-    # If the mask was made with no positions in sight: from a layer's, the layout of their samples, if they mark any.
+    # If the mask was made ahead of the call: from a layer's positions, the layout that the call needs, if it differs.
     split: Callable[[object], "Layout | None"] | None = None
 
     ndim: ClassVar[int] = 4  # By this transformers tells a finished mask from a padding mask.

@@ -74,7 +74,7 @@ def from_function(
     # An encoder cannot know who reads its padding, and a real query may see nothing in any mask but a known causal one.
     reads_padding = not (causal and own_keys) or pattern is None
     # A decode step's query is not padding, which a graph could not tell.
-    reads_padding = reads_padding or (q_length != 1 and (_calls.returns_states() or _padding.may_be_read(type(config))))
+    reads_padding = reads_padding or (q_length != 1 and (_padding.may_be_read(type(config)) or _calls.may_read(real_q)))
     values = None
     if pattern is None or not _has_runs(pattern, size, own_keys, None if reads_padding else padding, use_vmap):
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
@@ -86,7 +86,7 @@ def from_function(
         return _lay_out(request, None)
     call = _calls.running(config)
     if call is None:
-        return replace(_lay_out(request, None), split=partial(_split, request))
+        return replace(_lay_out(request, None), split=partial(_revise, request))
     samples = _split(request, None if call.crosses and not causal else call.positions)
     return _lay_out(request, None) if samples is None else samples
 
@@ -117,6 +117,15 @@ def _has_runs(pattern: Pattern, size: Shape, own_keys: bool, padding: Tensor | N
 
 def _real_blocks(numbers: Tensor, padding: Tensor | None) -> Tensor:
     return numbers if padding is None else numbers[:, : padding.shape[1]].where(padding, -1)
+
+
+def _revise(request: _Request, positions: object) -> Layout | None:
+    """For a mask that was made ahead of the call. None if the call changes nothing."""
+    if request.reads_padding or not _calls.may_read(request.real_q):
+        return _split(request, positions)
+    request = request._replace(reads_padding=True)
+    samples = _split(request, positions)
+    return _lay_out(request, None) if samples is None else samples
 
 
 def _split(request: _Request, positions: object) -> Layout | None:
