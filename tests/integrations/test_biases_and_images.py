@@ -69,7 +69,7 @@ def test_a_callers_mask(name: str, hidden: float) -> None:
 @torch.no_grad()
 def test_a_hole_inside_a_window() -> None:
     tokens, real = random_tokens(1, 16), (torch.arange(16) != 5)[None]
-    assert_matches_eager("mistral", FLOAT32, lambda model: model(tokens, real).logits[real])
+    assert_matches_eager("mistral", FLOAT32, lambda model: model(tokens, real).logits)
 
 
 def test_token_invariance_is_refused_where_a_cache_may_have_dropped_keys() -> None:

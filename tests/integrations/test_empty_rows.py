@@ -132,20 +132,17 @@ def test_a_lone_encoder_gives_every_position(target: Target, name: str) -> None:
     assert_matches_eager(name, target, lambda model: model(tokens, mask)[0])
 
 
-@pytest.mark.parametrize("name", ["bert", "llama", "llama4_text"])
-def test_a_graph_of_a_padded_batch_fills_no_rows(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_graph_of_a_padded_encoder_fills_no_rows(monkeypatch: pytest.MonkeyPatch) -> None:
     """It would pay for that in every layer, whatever the batch held."""
-    if name == "llama4_text" and torch.__version__ < "2.14":
-        pytest.skip("this PyTorch cannot trace what a chunked mask holds, so the mask is a tensor")
     monkeypatch.delattr(_padding, "fill")
     tokens, mask = random_tokens(3, 9), padding_mask([9, 5, 2], "right")
     torch.compiler.reset()
 
     def run(model: Any, wrap: Any = lambda model: model) -> Tensor:
-        return wrap(model)(tokens, mask, use_cache=False)[0][mask.bool()]
+        return wrap(model)(tokens, mask, use_cache=False)[0]
 
     whole = partial(torch.compile, fullgraph=True, backend="eager")
-    assert_matches_eager(name, Target("cpu", torch.float32), partial(run, wrap=whole), run)
+    assert_matches_eager("bert", Target("cpu", torch.float32), partial(run, wrap=whole), run)
 
 
 def eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
@@ -160,7 +157,7 @@ def eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]
 
 
 @pytest.mark.parametrize("extra", ["plain", "softcap", "position_bias", "s_aux", "float16"])
-@pytest.mark.parametrize("form", ["full", "step", "traced", "function", "tensor", "boolean", "heads", "learned"])
+@pytest.mark.parametrize("form", ["full", "step", "traced", "function", "tensor", "boolean", "heads", "learned", "sum"])
 def test_one_layer(target: Target, form: str, extra: str, monkeypatch: pytest.MonkeyPatch) -> None:
     for module in (_masks, _packing, _padding):
         monkeypatch.setattr(module, "is_tracing", lambda _: form == "traced")
@@ -188,12 +185,15 @@ def test_one_layer(target: Target, form: str, extra: str, monkeypatch: pytest.Mo
         qkv, mask = [leaves[key] for key in "qkv"], additive(visible, dtype)
         if form == "learned":
             mask = leaves["mask"] + mask
+        elif form == "sum":  # Of a causal mask too. The keys that both hide are at -inf.
+            mask = mask + additive(torch.ones_like(visible).tril(), dtype)
         if attention == "eager":
             out = eager(*qkv, mask, options)
         else:
             if form in ("full", "step", "traced", "function"):
                 mask = _masks.from_function("batch", 3, queries, 9, config=layer.config, **request)
             out = AttentionInterface()["harken"](layer, *qkv, visible if form == "boolean" else mask, **options)[0]
+            assert out.is_contiguous()
         found = torch.autograd.grad(out, list(leaves.values()), dout.to(dtype))
         return {key: x.float() for key, x in zip(["out", *leaves], [out, *found], strict=True)}
 

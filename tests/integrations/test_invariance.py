@@ -47,7 +47,6 @@ def test_a_padded_row_has_the_same_bits_alone_and_in_any_batch(target: Target, k
     together = attend(kind, config, qkv, padding)
     for rows in ([0], [1], [2], [3], [0, 1], [3, 0], [4, 1]):
         assert torch.equal(attend(kind, config, qkv[:, rows], padding[rows]), together[rows])
-    assert together[padding == 0].any() == kind.startswith("full")
 
 
 @pytest.mark.usefixtures("_token_invariance")
@@ -90,9 +89,9 @@ def test_steps_have_the_bits_of_a_whole_prefill(target: Target, kind: str, lengt
     qkv = torch.randn(3, len(lengths), 2, 700, 32).to(*target)
     whole, cache, start = attend(kind, config, qkv, padding), DynamicCache(config=config), 0
     for stop in (290, 291, 450, 451, 697, 698, 700):
-        assert torch.equal(
-            attend(kind, config, qkv[..., start:stop, :], padding[:, :stop], cache), whole[:, start:stop]
-        )
+        step = attend(kind, config, qkv[..., start:stop, :], padding[:, :stop], cache)
+        real = padding[:, start:stop].bool()  # Left padding gives the mean of whatever values its call has.
+        assert torch.equal(step[real], whole[:, start:stop][real])
         start = stop
 
 

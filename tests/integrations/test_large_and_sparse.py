@@ -41,10 +41,10 @@ def test_the_tiny_models_have_large_heads_or_fewer_indices_than_keys(name: str, 
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_and_gradients(name: str, side: str) -> None:
     tokens, mask = random_tokens(3, 19), padding_mask(LENGTHS, side)
-    weights = torch.randn(sum(LENGTHS), 97)
+    weights = torch.randn(3, 19, 97)
 
     def logits(model: Any) -> Tensor:
-        return model(tokens, attention_mask=mask, use_cache=False).logits[mask.bool()]
+        return model(tokens, attention_mask=mask, use_cache=False).logits
 
     assert_matches_eager(name, FLOAT32, logits)
     assert_matches_eager(name, FLOAT32, lambda model: gradients(model, (logits(model) * weights).sum()))

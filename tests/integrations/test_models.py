@@ -48,8 +48,7 @@ def test_the_tiny_models_depend_on_their_options(name: str, owner: str, option: 
 def test_padded_batch(target: Target, name: str, side: str) -> None:
     tokens = random_tokens(4, 19, device=target.device)
     mask = None if side == "none" else padding_mask(LENGTHS, side, target.device)
-    real = ... if mask is None else mask.bool()
-    assert_matches_eager(name, target, lambda model: model(tokens, attention_mask=mask)[0][real])
+    assert_matches_eager(name, target, lambda model: model(tokens, attention_mask=mask)[0])
 
 
 @pytest.mark.parametrize("decoder_length", [5, 19])
@@ -106,12 +105,10 @@ def test_a_static_cache_compiles_once_and_whole(device: str) -> None:
 @pytest.mark.parametrize(("name", "has_head"), [("llama", True), ("llama", False), ("bert", False)])
 def test_a_padded_batch_compiles_whole(target: Target, name: str, has_head: bool, side: str) -> None:
     tokens, mask = random_tokens(4, 19, device=target.device), padding_mask(LENGTHS, side, target.device)
-    weights = torch.randn(sum(LENGTHS), 97 if has_head else 64).to(target.device)
+    weights = torch.randn(4, 19, 97 if has_head else 64).to(target.device)
 
     def run(model: Any, wrap: Any = lambda model: model) -> Tensor:
-        hidden = wrap(model if has_head else model.base_model)(tokens, attention_mask=mask, use_cache=False)[0][
-            mask.bool()
-        ]
+        hidden = wrap(model if has_head else model.base_model)(tokens, attention_mask=mask, use_cache=False)[0]
         return torch.cat([hidden.flatten().float(), gradients(model, (hidden * weights).sum())])
 
     torch.compiler.reset()
@@ -165,7 +162,7 @@ def test_packed_sequences_and_their_gradients(target: Target, name: str, marks: 
 @pytest.mark.parametrize("name", [*DECODERS, "bert"])
 def test_gradients_of_a_padded_batch_with_checkpointing(target: Target, name: str, side: str) -> None:
     tokens, mask = random_tokens(4, 19, device=target.device), padding_mask(LENGTHS, side, target.device)
-    weights = torch.randn(sum(LENGTHS), 64 if name == "bert" else 97).to(target.device)
+    weights = torch.randn(4, 19, 64 if name == "bert" else 97).to(target.device)
 
     def run(model: Any) -> Tensor:
         model.activation_checkpointing_enable()
@@ -173,7 +170,7 @@ def test_gradients_of_a_padded_batch_with_checkpointing(target: Target, name: st
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
         hidden = model(tokens, attention_mask=mask, use_cache=False)[0]
-        return gradients(model, (hidden[mask.bool()] * weights).sum())
+        return gradients(model, (hidden * weights).sum())
 
     assert_matches_eager(name, target, run)
 

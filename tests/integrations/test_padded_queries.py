@@ -1,4 +1,4 @@
-"""Causal models whose padding may be read, as BLT's and a text encoder's is, get eager attention's results there."""
+"""Padded positions get eager attention's results. BLT, a diffusion model, a classifier and a loss may all read them."""
 
 import copy
 import random
@@ -15,11 +15,14 @@ from transformers import (
     BltConfig,
     BltForCausalLM,
     CLIPTextModelWithProjection,
+    DynamicCache,
     LlamaForSequenceClassification,
+    StaticCache,
 )
 from transformers import masking_utils as masks
 from transformers.models.blt.modeling_blt import eager_attention_forward
 
+import harken
 from harken.integrations.transformers import _masks, _packing, _padding
 from integrations.models import (
     Target,
@@ -89,21 +92,38 @@ def test_a_loss_that_counts_padded_positions(target: Target, side: str, labelled
     assert_matches_eager("llama", target, partial(run, traced=traced), run)
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_reading_the_padding_changes_no_real_bit(target: Target, name: str, side: str) -> None:
-    """One row's labels decide it for the whole batch."""
-    tokens, mask = random_tokens(3, 200, device=target.device), padding_mask([200, 150, 2], side, target.device)
-    model = tiny(name, "harken", *target)
-    skipped, read = (model(tokens, mask, labels=labels).logits[mask.bool()] for labels in (None, tokens))
-    assert torch.equal(skipped, read)
+@pytest.mark.parametrize("is_static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "deepseek_v32"])
+@torch.no_grad()
+def test_steps_of_one_token_through_padding(name: str, is_static: bool) -> None:
+    tokens = random_tokens(3, 10)
+    mask = torch.tensor(
+        [[0, 0, 0, 1, 1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0, 0, 0, 0, 0], [1, 0, 1, 1, 0, 0, 1, 0, 1, 0]]
+    )
+
+    def run(model: Any) -> Tensor:
+        cache = StaticCache(model.config, 12) if is_static else DynamicCache(config=model.config)
+        return torch.cat([model(tokens[:, i : i + 1], mask[:, : i + 1], cache=cache).logits for i in range(10)])
+
+    assert_matches_eager(name, Target("cpu", torch.float32), run)
 
 
-def test_a_loss_over_real_positions_skips_the_padding(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.delattr(_padding, "empty_rows")
-    tokens, mask = random_tokens(3, 9), padding_mask([9, 5, 2], "right")
-    labels, target = tokens.where(mask.bool(), -100), Target("cpu", torch.float32)
-    assert_matches_eager("llama", target, lambda model: gradients(model, model(tokens, mask, labels=labels).loss))
+@pytest.mark.parametrize(("name", "side"), [("llama", "left"), ("llama", "right"), ("mistral", "left")])
+@torch.no_grad()
+def test_a_padded_decode_step_passes_only_lengths(name: str, side: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    """With ranges it would miss the kernels for decodes."""
+    model, mask, calls = tiny(name), padding_mask([4, 1, 3], side), []
+    cache = DynamicCache(config=model.config)
+    model(random_tokens(3, 4), mask, cache=cache)
+
+    def record(run: Any, *args: Any, **options: Any) -> Any:
+        calls.append(options.get("key_ranges"))
+        return run(*args, **options)
+
+    for function in ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"):
+        monkeypatch.setattr(harken, function, partial(record, getattr(harken, function)))
+    model(random_tokens(3, 1), torch.nn.functional.pad(mask, (0, 1), value=1), cache=cache)
+    assert calls == [None] * model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize(

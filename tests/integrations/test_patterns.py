@@ -12,9 +12,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers import masking_utils as masks
 
 from harken import Unsupported
-from harken.integrations.transformers import _calls, _masks, _packing, register
+from harken.integrations.transformers import _masks, _packing, _padding, register
 from integrations.models import Target, assert_matches_eager, gradients, padding_mask, random_tokens, tiny
-from integrations.test_masks import keys_seen
+from integrations.test_masks import keys_seen, or_all
 
 TOKENS = 14
 CAUSAL, FULL = masks.causal_mask_function, masks.bidirectional_mask_function
@@ -41,13 +41,11 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("is_read", [False, True], ids=["unread", "read"])
 @pytest.mark.parametrize("mode", ["batch", "token", "traced"])
 @pytest.mark.parametrize("name", KNOWN | OTHERS)
-def test_any_step_with_any_padding(name: str, mode: str, is_read: bool, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(_calls, "may_read", lambda _: is_read)
+def test_any_step_with_any_padding(name: str, mode: str, monkeypatch: pytest.MonkeyPatch) -> None:
     register(invariance="token" if mode == "token" else "batch")
-    for module in (_masks, _packing):
+    for module in (_masks, _packing, _padding):
         monkeypatch.setattr(module, "is_tracing", lambda _: mode == "traced")
     function, choose = (KNOWN | OTHERS)[name], random.Random(0).choice
     for _ in range(40):
@@ -62,16 +60,15 @@ def test_any_step_with_any_padding(name: str, mode: str, is_read: bool, monkeypa
         request = *size, choose([int, torch.tensor])(q_offset), kv_offset, function, padding
         truth = masks.sdpa_mask(*request, allow_is_causal_skip=False)[:, 0]
         layout = AttentionMaskInterface()["harken"](*request, use_vmap=name in OTHERS)
-        real = torch.ones(size[:2], dtype=torch.bool) if padding is None else padding[:, q_offset : q_offset + queries]
-        assert torch.equal((layout == 0)[:, 0][real], truth[real])
+        assert torch.equal((layout == 0)[:, 0], truth)
         if mode == "token" and kv_offset and layout.sight.mask is not None:  # As when padding cuts an image in two.
             with pytest.raises(Unsupported, match="needs a sequence's keys from its first"):
                 keys_seen(layout, size)
             continue
-        assert torch.equal(keys_seen(layout, size)[real], truth[real])
+        assert torch.equal(keys_seen(layout, size), or_all(truth))
         if mode != "token":
             bias = torch.zeros(1, 2, *size[1:], requires_grad=choose([False, True]))
-            assert torch.equal(keys_seen(layout, size, position_bias=bias)[real], truth[real])
+            assert torch.equal(keys_seen(layout, size, position_bias=bias), or_all(truth))
 
 
 class Watch(TorchDispatchMode):

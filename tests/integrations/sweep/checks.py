@@ -14,20 +14,15 @@ SAMPLES, STEPS = [4, 9], 3
 
 
 def outputs(model: Any, inputs: Inputs) -> Tensor:
-    """The first result that has a gradient, and for a pair of towers the result of each, without padded tokens."""
-    result, mask = model(**inputs), inputs.get("attention_mask")
+    """The first result that has a gradient, and for a pair of towers the result of each. Padding counts too."""
+    result = model(**inputs)
     found = [result] if isinstance(result, Tensor) else list(result.values() if isinstance(result, Mapping) else result)
     found = [x for part in found for x in (part if isinstance(part, list | tuple) else [part])]
     found = [x for x in found if isinstance(x, Tensor) and x.requires_grad and x.ndim]
-    first = found[0]
-    if mask is not None and first.shape[:2] == mask.shape:
-        first = first[mask.bool()]
-    elif mask is not None and first.shape[:2] == mask[:, 1:].shape:  # As CSM's depth decoder leaves out a token.
-        first = first[mask[:, 1:].bool()]
-    elif "input_features" in inputs and "decoder_input_ids" not in inputs and first.ndim == 3:
-        first = first[:, : first.shape[1] // 2]  # Frames are fewer than their mask's, and end in padding.
     embeddings = [getattr(result, name, None) for name in ("text_embeds", "image_embeds")]
-    return torch.cat([x.flatten().float() for x in (first, *embeddings) if x is not None]).nan_to_num(torch.nan, 0, 0)
+    return torch.cat([x.flatten().float() for x in (found[0], *embeddings) if x is not None]).nan_to_num(
+        torch.nan, 0, 0
+    )
 
 
 def with_gradients(model: Any, result: Tensor) -> Results:

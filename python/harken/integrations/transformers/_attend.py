@@ -14,17 +14,10 @@ Options = dict[str, Any]
 
 
 def packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options) -> Tensor:
-    starts_q, starts_k, queries, keys, ranges = _near(q, *packing[:2], *packing[4:])
-
-    def pack(x: Tensor, tokens: Tensor | None) -> Tensor:
-        return x.flatten(0, 1) if tokens is None else x[tokens[0], tokens[1]]
-
+    starts_q, starts_k, keys, ranges = _near(q, *packing[:2], *packing[4:])
+    k, v = (x.flatten(0, 1) if keys is None else x[keys[0], keys[1]] for x in (k, v))
     sequences = starts_q, starts_k, packing.longest_q, packing.longest_k
-    out: Tensor = harken.flash_attn_varlen_func(
-        pack(q, queries), pack(k, keys), pack(v, keys), *sequences, key_ranges=ranges, **options
-    )
-    if queries is not None:
-        out = torch.empty_like(out).index_copy(0, queries[0] * q.shape[1] + queries[1], out)
+    out: Tensor = harken.flash_attn_varlen_func(q.flatten(0, 1), k, v, *sequences, key_ranges=ranges, **options)
     return torch.unflatten(out, 0, q.shape[:2])
 
 

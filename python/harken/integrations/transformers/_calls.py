@@ -10,22 +10,17 @@ from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn.functional import pad
-from transformers import GenerationMixin, PreTrainedModel
-from transformers.utils.import_utils import is_tracing
+from transformers import PreTrainedModel
 
 from harken.integrations.transformers import _leaks, _mixers
 
 NAME = "harken"
-_IGNORED = -100  # The label that a loss leaves out.
 
 
 class Call(NamedTuple):
     config: Any
     arguments: dict[str, Any]
     opens: list[Tensor]  # The tokens that open a sample after another, once a mask has found any.
-    returns_states: bool  # Whether the outermost call hands out more than a language model's logits.
-    labels: Tensor | None  # Of its loss: [B, S], each for the position that predicts it.
 
     @property
     def positions(self) -> Tensor | None:
@@ -47,6 +42,8 @@ class Call(NamedTuple):
 _running = threading.local()
 # The configs of the models that run on SDPA, whose masks are boolean. Some of them can read no other.
 BOOLEAN_MASKS: set[type] = set()
+# For each class of config, whether a caller can give any of its models a mask.
+TAKES_MASK: dict[type, bool] = {}
 
 
 def running(config: Any) -> Call | None:
@@ -59,18 +56,6 @@ def own_positions() -> Tensor | None:
     """Those of the innermost call to any model, unless a mask there may be over an encoder's keys."""
     call: Call | None = getattr(_running, "call", None)
     return None if call is None or call.crosses else call.positions
-
-
-def may_read(real: Tensor | None) -> bool:
-    """Whether the outermost call may use the results of queries that are not real."""
-    call: Call | None = getattr(_running, "call", None)
-    if call is None or call.returns_states:
-        return call is not None
-    if call.labels is None or real is None:
-        return False
-    if is_tracing(real) or call.labels.shape != real.shape:
-        return True
-    return bool(((call.labels.to(real.device) != _IGNORED) & ~real).any())
 
 
 def note_samples(opens: Tensor) -> None:
@@ -91,28 +76,15 @@ def watch() -> None:
 def watch_forward(model: Any) -> None:
     """`forward` may be called by name. Only the classes of models that choose harken are changed."""
     for part in (x for x in model.modules() if isinstance(x, PreTrainedModel)):
-        kind = type(part)
+        kind, config = type(part), type(part.config)
         if kind._supports_sdpa:
-            BOOLEAN_MASKS.add(type(part.config))
+            BOOLEAN_MASKS.add(config)
+        takes_mask = any("attention_mask" in name for name in inspect.signature(kind.forward).parameters)
+        TAKES_MASK[config] = takes_mask or TAKES_MASK.get(config, False)
         if not hasattr(kind.forward, "_is_watched_by_harken"):
             forward: Any = wraps(kind.forward)(_watched(kind.forward, kind.forward))
             forward._is_watched_by_harken = True
             kind.forward = forward
-
-
-def _is_language_model(model: Any) -> bool:
-    # Some models with a head, such as Llama 4, misname their base model, and so pass for it.
-    has_head = model.base_model is not model or hasattr(model, "lm_head")
-    return has_head and not model.config.is_encoder_decoder and isinstance(model, GenerationMixin)
-
-
-def _labels(arguments: dict[str, Any]) -> Tensor | None:
-    shifted, labels = arguments.get("shift_labels"), arguments.get("labels")
-    if isinstance(shifted, Tensor):
-        return shifted
-    if not isinstance(labels, Tensor):
-        return None
-    return labels if labels.ndim != 2 else pad(labels[:, 1:], (0, 1), value=_IGNORED)
 
 
 def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -129,10 +101,7 @@ def _watched(run: Callable[..., Any], forward: Callable[..., Any] | None) -> Cal
         _leaks.refuse_continuing(named)
         _mixers.refuse_call(config, named)
         outer = getattr(_running, "call", None)
-        returns_states = not _is_language_model(self) if outer is None else outer.returns_states
-        is_asked = named.get("output_hidden_states") or getattr(config, "output_hidden_states", False)
-        labels = _labels(named) if outer is None else outer.labels
-        call = _running.call = Call(config, named, [], returns_states or bool(is_asked), labels)
+        call = _running.call = Call(config, named, [])
         try:
             output = run(self, *args, **kwargs)
         finally:

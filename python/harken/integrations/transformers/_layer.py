@@ -78,8 +78,17 @@ def attention(
         "dropout_p": dropout,
         "deterministic": bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
     }
+    has_sinks = s_aux is not None or sinks is not None  # In eager attention too, they take all an empty row's weight.
+
+    def finished(out: Tensor, empty: Tensor | None, mask: object = None) -> tuple[Tensor, None]:
+        if empty is None or has_sinks:
+            return out, None
+        return _padding.fill(out, empty, (q, k, v), position_bias, mask, options), None
+
     if picked is not None:
-        return harken.flash_attn_func(q, k, v, **{"attn_mask": position_bias, **picked, **options}), None
+        picked = {"attn_mask": position_bias, **picked, **options}
+        out, lse = harken.flash_attn_func(q, k, v, return_softmax_lse=True, **picked)
+        return finished(out, _padding.unless_none((lse == -torch.inf).mT))
 
     given = None
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
@@ -111,12 +120,6 @@ def attention(
     elif isinstance(mask, Layout):
         mask = _fitted(mask, size, None if _crosses(module) else positions)
 
-    has_sinks = s_aux is not None or sinks is not None  # In eager attention too, they take all an empty row's weight.
-
-    def finished(out: Tensor, empty: Tensor | None) -> tuple[Tensor, None]:
-        biases = [x for x in (position_bias, mask) if isinstance(x, Tensor)]
-        return out if empty is None or has_sinks else _padding.fill(out, empty, (q, k, v), biases, options), None
-
     if isinstance(mask, Layout):
         if given is not None:
             _refuse_offsets(size, mask.sight.real_k)
@@ -144,7 +147,7 @@ def attention(
             "mask tensor in a sliding layer or over packed samples"
         )
     masks = masks if given is None else _cut_ranges(given, masks, size)
-    return finished(_attend.masked(q, k, v, masks.biased(position_bias), sinks, options), empty)
+    return finished(_attend.masked(q, k, v, masks.biased(position_bias), sinks, options), empty, mask)
 
 
 def configured_window(module: Any) -> int | None:

@@ -14,14 +14,13 @@ from harken.integrations.transformers._sight import Sight
 
 
 class Packing(NamedTuple):
-    """The sequences of a batch whose rows are laid end to end, with the padding moved behind them all."""
+    """The sequences of a batch whose rows are laid end to end, with the padded keys moved behind them all."""
 
     starts_q: Tensor
     starts_k: Tensor
     longest_q: int
     longest_k: int
-    queries: Tensor | None = None  # [2, tokens]: the row and the column that each is taken from. None if none moves.
-    keys: Tensor | None = None
+    keys: Tensor | None = None  # [2, tokens]: the row and the column that each is taken from. None if none moves.
     ranges: Tensor | None = None
 
 
@@ -48,7 +47,7 @@ class Layout:
     has_dropped_keys: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
-    empty: Tensor | None = None  # [B, Sq, 1]: the queries that see no key, if their results may be read.
+    empty: Tensor | None = None  # [B, Sq, 1]: the queries that see no key.
     opened: "Layout | None" = None  # If those are whole rows of the batch: the layout in which they see all their keys.
     # If the mask was made ahead of the call: from a layer's positions, the layout that the call needs, if it differs.
     split: Callable[[object], "Layout | None"] | None = None

@@ -27,12 +27,10 @@ class _Request(NamedTuple):
     spare: int | None  # How many keys follow the last query's own. None if only the device knows.
     pattern: Pattern
     padding: Tensor | None = None  # [B, kv_offset + Sk]
-    real_q: Tensor | None = None
     values: Tensor | None = None  # Of a mask function that is not known.
     is_anchored: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
-    reads_padding: bool = False  # Whether padded queries, and any that see no key, must give eager attention's results.
 
 
 def from_function(
@@ -69,24 +67,18 @@ def from_function(
     is_full = pattern is not None and pattern.window == FULL and pattern.blocks is None and pattern.chunks is None
     causal = allow_is_bidirectional_skip is None and not is_full
     own_keys = (causal or q_length == kv_length) and (spare is None or spare >= 0)
-    # A full mask's padded queries may be cross attention's real ones, so they take part.
-    real_q = padding[:, slots] if padding is not None and own_keys and not is_full else None
-    # An encoder cannot know who reads its padding, and a real query may see nothing in any mask but a known causal one.
-    reads_padding = not (causal and own_keys) or pattern is None
-    # A decode step's query is not padding, which a graph could not tell.
-    reads_padding = reads_padding or (q_length != 1 and (_padding.may_be_read(type(config)) or _calls.may_read(real_q)))
     values = None
-    if pattern is None or not _has_runs(pattern, size, own_keys, None if reads_padding else padding, use_vmap):
+    if pattern is None or not _has_runs(pattern, size, own_keys, use_vmap):
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         pattern, values = Pattern(), sdpa_mask(*size, q_offset, kv_offset, mask_function, padding, **options)  # type: ignore[arg-type]
-    settings = invariance == "token", dtype, type(config) in _calls.BOOLEAN_MASKS, reads_padding
-    request = _Request(size, slots, kv_offset, spare, pattern, padding, real_q, values, *settings)
+    settings = invariance == "token", dtype, type(config) in _calls.BOOLEAN_MASKS
+    request = _Request(size, slots, kv_offset, spare, pattern, padding, values, *settings)
 
     if q_length == 1 or not own_keys:
         return _lay_out(request, None)
     call = _calls.running(config)
     if call is None:
-        return replace(_lay_out(request, None), split=partial(_revise, request))
+        return replace(_lay_out(request, None), split=partial(_split, request))
     samples = _split(request, None if call.crosses and not causal else call.positions)
     return _lay_out(request, None) if samples is None else samples
 
@@ -99,11 +91,11 @@ def from_keywords(size: Shape, window: Window, positions: object, device: torch.
     return Layout(Sight(size, slots, window)) if samples is None else samples
 
 
-def _has_runs(pattern: Pattern, size: Shape, own_keys: bool, padding: Tensor | None, use_vmap: bool) -> bool:
+def _has_runs(pattern: Pattern, size: Shape, own_keys: bool, use_vmap: bool) -> bool:
     """Whether each group or block is one run of tokens, as it is unless a model or its caller is unusual."""
     if (pattern.groups is not None or pattern.blocks is not None or pattern.chunks is not None) and not own_keys:
         return False
-    doubtful = [] if pattern.blocks is None else [_real_blocks(pattern.blocks[1], padding)]
+    doubtful = [] if pattern.blocks is None else [pattern.blocks[1]]
     if pattern.groups is not None and pattern.groups.shape != size[::2]:
         return False
     if pattern.groups is not None and use_vmap and pattern.positions is None:  # Not counted up by transformers.
@@ -113,19 +105,6 @@ def _has_runs(pattern: Pattern, size: Shape, own_keys: bool, padding: Tensor | N
         return (changes(pad(numbers, (1, 0), value=-1))[:, 1:] & (numbers >= 0)).sum()
 
     return all(not is_tracing(x) and bool(count(x) == count(x.sort(1).values)) for x in doubtful)
-
-
-def _real_blocks(numbers: Tensor, padding: Tensor | None) -> Tensor:
-    return numbers if padding is None else numbers[:, : padding.shape[1]].where(padding, -1)
-
-
-def _revise(request: _Request, positions: object) -> Layout | None:
-    """For a mask that was made ahead of the call. None if the call changes nothing."""
-    if request.reads_padding or not _calls.may_read(request.real_q):
-        return _split(request, positions)
-    request = request._replace(reads_padding=True)
-    samples = _split(request, positions)
-    return _lay_out(request, None) if samples is None else samples
 
 
 def _split(request: _Request, positions: object) -> Layout | None:
@@ -143,25 +122,23 @@ def _split(request: _Request, positions: object) -> Layout | None:
 
 
 def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
-    layout = _lay_out_real_queries(request, opens)
-    if not request.reads_padding:
-        return layout
-    if layout.sight.real_q is not None:
-        layout = _lay_out_real_queries(request._replace(real_q=None), opens)
-    empty, opened, (window, *rules) = _padding.empty_rows(layout.sight), None, request.pattern
+    layout, (window, *rules) = _lay_out_keys(request, opens), request.pattern
+    if request.padding is None and request.values is None and (request.spare is None or request.spare >= 0):
+        return layout  # Each query sees its own key.
+    empty, opened = _padding.empty_rows(layout.sight), None
     is_full = window == FULL and all(x is None for x in (*rules, request.values))
     if is_full and empty is not None and request.padding is not None:
-        opened = _lay_out_real_queries(request._replace(padding=request.padding | empty[:, 0], real_q=None), opens)
+        opened = _lay_out_keys(request._replace(padding=request.padding | empty[:, 0]), opens)
     return replace(layout, empty=empty, opened=opened)
 
 
-def _lay_out_real_queries(request: _Request, opens: Tensor | None) -> Layout:
+def _lay_out_keys(request: _Request, opens: Tensor | None) -> Layout:
     (batch, queries, keys), slots, kv_offset, spare, pattern, padding = request[:6]
     place, window, bounds = slots - kv_offset, pattern.window, None
     if pattern.groups is not None:
         opens = changes(pattern.groups) if opens is None else opens | changes(pattern.groups)
     if pattern.blocks is not None:
-        inner, numbers = pattern.blocks[0], _real_blocks(pattern.blocks[1], None if request.reads_padding else padding)
+        inner, numbers = pattern.blocks
         block = runs(changes(numbers), torch.arange(numbers.shape[1], device=slots.device), numbers.shape[1])
         block, band = (block[:, slots] - kv_offset).clamp(0, keys), reach(place, inner, keys)
         both = torch.stack([block[..., 0].minimum(band[:, 0]), block[..., 1].maximum(band[:, 1])], -1)
@@ -181,12 +158,12 @@ def _lay_out_real_queries(request: _Request, opens: Tensor | None) -> Layout:
     has_empty_slots = window[1] == 0 and (spare is None or spare > 0)
     if has_empty_slots:
         real_k = _within(real_k, torch.arange(keys, device=place.device) <= place[-1:], batch)
-    if window != FULL and ((spare != 0 and not has_empty_slots) or (padding is not None and request.real_q is None)):
+    if window != FULL and spare != 0 and not has_empty_slots:
         # harken lays a window around the last key, which is not the last query's own here.
         bounds, window = Sight(request.size, place, window, bounds).ranges(), FULL
     opens = None if opens is None or queries == 1 else pad(opens[:, 1:], (1, 0))
 
-    sight = Sight(request.size, place, window, bounds, opens, request.real_q, real_k, request.values)
+    sight = Sight(request.size, place, window, bounds, opens, real_k, request.values)
     layout = _packing.lay_out(sight, is_padded=padding is not None)
     hides_dropped = bounds is not None or 0 <= window[0] <= keys - queries
     if request.is_anchored and kv_offset > 0 and hides_dropped and pattern.chunks is None:

@@ -16,7 +16,7 @@ ROOM, TOKENS_FOR_ROOM = 256, 32
 def lay_out(sight: Sight, is_padded: bool, must_pack: bool = False) -> Layout:
     """The cheapest form. Without `is_padded`, `real_k` only cuts a cache down to one run of keys in each row."""
     (batch, queries, keys), real_k, opens = sight.extent, sight.real_k, sight.opens
-    has_holes = is_left_padded = is_padded
+    has_holes = is_left_padded = ends_early = is_padded
     sequences, longest = batch + ROOM + batch * queries // TOKENS_FOR_ROOM, queries
     if real_k is None:
         first = sight.place.new_zeros(batch)
@@ -31,24 +31,26 @@ def lay_out(sight: Sight, is_padded: bool, must_pack: bool = False) -> Layout:
             no if real_k is None else (real_k & (torch.arange(keys, device=end.device) >= end[:, None])).any(),
             first.any(),
             (end - first < keys).any(),
-            no if sight.real_q is None else ~sight.real_q.all(),
+            ((first < end) & (end <= sight.place[-1])).any(),
             no if opens is None else opens.sum(),
             no if opens is None else runs(opens, sight.place - sight.place[0], queries).diff().max(),
         ]
         # One transfer, as each waits for the GPU.
-        holes, left, hides_keys, hides_queries, cuts, most = torch.stack([x.long() for x in facts]).tolist()
-        has_holes, is_left_padded, sequences, longest = bool(holes), bool(left), batch + cuts, most or queries
-        sight = sight._replace(
-            real_k=real_k if hides_keys else None,
-            real_q=sight.real_q if hides_queries else None,
-            opens=opens if cuts else None,
-        )
+        holes, left, hides_keys, early, cuts, most = torch.stack([x.long() for x in facts]).tolist()
+        has_holes, is_left_padded, ends_early = bool(holes), bool(left), bool(early)
+        sequences, longest = batch + cuts, most or queries
+        sight = sight._replace(real_k=real_k if hides_keys else None, opens=opens if cuts else None)
+
+    # harken lays a window back from the last real key, and counts no padding. Its left side is then too wide at worst,
+    # and stays, as bits depend on it. One query that sees all its keys needs no ranges, which would slow a decode.
+    if (has_holes or ends_early) and (sight.window[0] >= 0 or (sight.window[1] >= 0 and queries > 1)):
+        sight = sight._replace(bounds=sight.ranges(), window=(sight.window[0], -1))
 
     form: Packing | Span | None = None
     if sight.mask is not None:
         pass
-    elif must_pack or has_holes or sight.real_q is not None or sight.opens is not None:
-        form = _pack(sight, sequences, longest, has_holes)
+    elif must_pack or has_holes or sight.opens is not None:
+        form = _pack(sight, sequences, longest)
     # A decode step keeps its form when a static cache fills, or the compiled step would be compiled again.
     elif sight.real_k is not None or sight.bounds is not None or (real_k is not None and queries == 1):
         form = Span(first, end, None if sight.bounds is None else sight.bounds - first[:, None, None])
@@ -73,7 +75,7 @@ def anchor(sight: Sight, dropped: Tensor) -> Packing:
     return packing._replace(keys=torch.stack([rows, (columns - count).clamp(min=0)]))
 
 
-def _pack(sight: Sight, sequences: int, longest: int, has_holes: bool) -> Packing:
+def _pack(sight: Sight, sequences: int, longest: int) -> Packing:
     (batch, queries, keys), device = sight.extent, sight.place.device
     rows = torch.arange(batch + 1, device=device)
     starts_q, starts_k, number = rows * queries, rows * keys, rows[:-1, None]
@@ -87,19 +89,12 @@ def _pack(sight: Sight, sequences: int, longest: int, has_holes: bool) -> Packin
         starts_k = starts_q // queries * keys + sight.place[column].where(column > 0, 0)
         number = number.view(batch, queries).clamp(max=sequences)
 
-    # A window counts padding as it does keys, so it reaches fewer of them across a hole.
-    needs_ranges = sight.bounds is not None or (has_holes and max(sight.window[0], sight.window[1] - 1) >= 0)
-    ranges = sight.ranges() + rows[:-1, None, None] * keys if needs_ranges else None
-    order_q, order_k = (None if real is None else _real_first(real) for real in (sight.real_q, sight.real_k))
+    order, ranges = None, None if sight.bounds is None else sight.ranges() + rows[:-1, None, None] * keys
     if sight.real_k is not None:
-        before = pad(sight.real_k.flatten().cumsum(0), (1, 0))
+        order, before = _real_first(sight.real_k), pad(sight.real_k.flatten().cumsum(0), (1, 0))
         starts_k, ranges = before[starts_k], None if ranges is None else before[ranges]
-    if sight.real_q is not None:
-        starts_q = pad(sight.real_q.flatten().cumsum(0), (1, 0))[starts_q]
-    if ranges is not None:
-        ranges = ranges - starts_k[number][..., None]
-        ranges = ranges.flatten(0, 1) if order_q is None else ranges[order_q[0], order_q[1]]
-    return Packing(starts_q, starts_k, longest, longest if keys == queries else keys, order_q, order_k, ranges)
+    ranges = None if ranges is None else (ranges - starts_k[number][..., None]).flatten(0, 1)
+    return Packing(starts_q, starts_k, longest, longest if keys == queries else keys, order, ranges)
 
 
 def _real_first(real: Tensor) -> Tensor:

@@ -16,10 +16,9 @@ class Sight(NamedTuple):
 
     extent: Shape
     place: Tensor  # [Sq]: each query's own key.
-    window: Window = FULL  # Around `place`. Unless it is full, the last query's own key is the last real one.
+    window: Window = FULL  # Around `place`.
     bounds: Tensor | None = None  # [B, Sq, 2]: a first key and an end.
     opens: Tensor | None = None  # [B, Sq]: the queries that start a sequence after another in their row.
-    real_q: Tensor | None = None  # [B, Sq]. The other queries see nothing.
     real_k: Tensor | None = None  # [B, Sk]
     mask: Tensor | None = None  # [B, 1, Sq, Sk], for a pattern that is not known.
 
@@ -31,7 +30,7 @@ class Sight(NamedTuple):
         return ranges if self.opens is None else overlap(ranges, runs(self.opens, self.place, keys))
 
     def visible(self, rows: slice | None = None) -> Tensor:
-        """[B, 1, Sq, Sk], as transformers would have made it, so padded queries see keys too."""
+        """[B, 1, Sq, Sk], as transformers would have made it."""
         rows = slice(None) if rows is None else rows  # PyTorch 2.11 cannot trace a slice as a default.
         ranges, key = self.ranges()[:, None, rows], torch.arange(self.extent[2], device=self.place.device)
         visible = (key >= ranges[..., :1]) & (key < ranges[..., 1:])

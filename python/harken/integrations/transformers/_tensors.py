@@ -38,7 +38,6 @@ def from_layout(layout: Layout) -> Masks:
         first, end = real.argmax(1), (real.shape[1] - real.flip(1).argmax(1)) * real.amax(1)
         ranges = overlap(ranges, torch.stack([first, end], -1)[:, None])
         mask = sight.real_k[:, None, None] if mask is None and layout.has_holes else mask
-    ranges = ranges if sight.real_q is None else ranges * sight.real_q[..., None]
     return Masks(mask, ranges, first if layout.is_left_padded else None)
 
 
