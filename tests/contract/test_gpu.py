@@ -238,19 +238,20 @@ def test_a_graph_holds_each_call_s_kernels_and_nothing_else(gpu, layout, kernels
 
 
 @pytest.mark.parametrize(
-    ("keys", "heads", "dim", "has_ranges", "is_short"),
+    ("keys", "heads", "dim", "rule", "is_short"),
     [
-        (700, (4, 2), 64, False, True),
-        (300, (4, 2), 128, False, True),
-        (1500, (4, 2), 64, False, False),
-        (700, (4, 2), 64, True, True),
-        (700, (6, 2), 64, False, True),
-        (700, (64, 64), 40, False, False),
+        (700, (4, 2), 64, {}, True),
+        (300, (4, 2), 128, {}, True),
+        (1500, (4, 2), 64, {}, False),
+        (700, (4, 2), 64, {"key_ranges": torch.tensor([5, 600]).repeat(2, 190, 1)}, True),
+        (700, (4, 2), 64, {"attn_mask": torch.arange(700) < 600}, True),
+        (1500, (4, 2), 64, {"attn_mask": torch.ones(190, 1500)}, True),
+        (700, (6, 2), 64, {}, True),
+        (700, (64, 64), 40, {}, False),
     ],
 )
-def test_dense_calls_with_few_keys_get_hopper_s_short_kernel(gpu, keys, heads, dim, has_ranges, is_short):
-    call = dense(random_batch(gpu, [(190, keys)] * 2, heads, (dim, dim)))
-    call = to_device(gpu, call | ({"key_ranges": torch.tensor([5, 600]).repeat(2, 190, 1)} if has_ranges else {}))
+def test_dense_calls_with_few_keys_get_hopper_s_short_kernel(gpu, keys, heads, dim, rule, is_short):
+    call = to_device(gpu, dense(random_batch(gpu, [(190, keys)] * 2, heads, (dim, dim))) | rule)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         launch(call)
         torch.cuda.synchronize()

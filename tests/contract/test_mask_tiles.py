@@ -18,7 +18,7 @@ from contract.masks import (
     with_ranges,
     with_rows,
 )
-from contract.strides import every_other_column, restrided, unaligned
+from contract.strides import every_other_column, restrided, unaligned, wide_rows
 
 DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 
@@ -88,6 +88,29 @@ def test_hidden_clear_and_mixed_tiles(gpu, dim, kv_heads, is_bias):
         result = check(gpu, with_dense_mask(batch, mask), call)
         for change in (unaligned, every_other_column):
             assert run(gpu, restrided(call, change, ["attn_mask"])).same_bits(result)
+
+
+@pytest.mark.parametrize("kind", [torch.bool, None, torch.float32], ids=["boolean", "q's type", "float32"])
+@pytest.mark.parametrize(
+    ("lengths", "heads", "dim"), [((70, 441), (6, 2), 64), ((197, 1500), (4, 4), 32), ((49, 49), (32, 1), 64)], ids=str
+)
+def test_rows_of_a_mask_at_any_address_give_the_same_bits(gpu, lengths, heads, dim, kind):
+    batch = random_batch(gpu, [lengths] * 2, heads, (dim, dim))
+    for shape in [(1, heads[0], *lengths), (2, 1, *lengths), (2, heads[0], 1, lengths[1]), (2, 1, 1, lengths[1])]:
+        mask = patchwork(shape, kind or gpu.dtype)
+        call = dense(batch) | {"attn_mask": mask}
+        result = check(gpu, with_dense_mask(batch, mask), call)
+        for change in (unaligned, lambda x: wide_rows(x, 16 + -x.shape[-1] % 16), every_other_column):
+            assert run(gpu, restrided(call, change, ["attn_mask"])).same_bits(result)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("is_float32", [False, True])
+def test_a_large_bias_that_the_batch_shares_gives_the_bits_of_its_copies(gpu, dim, is_float32):
+    """Only such a bias changes the order of the work."""
+    call = dense(random_batch(gpu, [(1000, 900)] * 3, (12, 4), (dim, dim)))
+    bias = patchwork((1, 12, 1000, 900), torch.float32 if is_float32 else gpu.dtype)
+    assert run(gpu, call | {"attn_mask": bias}).same_bits(run(gpu, call | {"attn_mask": bias.repeat(3, 1, 1, 1)}))
 
 
 @pytest.mark.parametrize("dim", [128, 256])

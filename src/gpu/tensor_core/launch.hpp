@@ -84,8 +84,9 @@ bool is_compact(const Rows& rows, const Indices& table);
 
 inline Mask mask_needed(const Problem& problem) {
   if (const AttnMask& mask = problem.attn_mask; mask.given()) {
-    const bool has_rows = !mask.ends_at_last_key && !problem.indexed() && mask.values.column_stride == 1;
-    return has_rows && (!mask.is_bias() || mask.dtype == problem.dtype) ? Mask::kTensorRows : Mask::kAnyTensor;
+    if (mask.ends_at_last_key || problem.indexed() || mask.values.column_stride != 1) return Mask::kAnyTensor;
+    if (mask.dtype == HARKEN_FLOAT32) return Mask::kFloatRows;
+    return !mask.is_bias() || mask.dtype == problem.dtype ? Mask::kTensorRows : Mask::kAnyTensor;
   }
   if (problem.key_ranges.given || problem.has_index_blocks()) return Mask::kRanges;
   return problem.window.left == Window::kUnbounded ? Mask::kCausal : Mask::kWindow;

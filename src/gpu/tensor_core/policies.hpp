@@ -24,6 +24,7 @@ enum class Mask : uint8_t {
   kWindow,      // Also a left bound, so the keys in use may start inside a tile.
   kRanges,      // Also key_ranges and lists of blocks, so an item must list its tiles.
   kTensorRows,  // Also a dense call's attn_mask with contiguous rows, if it is boolean or has the type of Q.
+  kFloatRows,   // Also if it is float32.
   kAnyTensor,
 };
 
@@ -109,7 +110,8 @@ struct PolicyConfig {
   static constexpr bool kMayTrain = !kPolicies.decodes() && !kFp8 && !kRunsJobs;
   static constexpr bool kAnyStrides = kPolicies.keys == KeySource::kAnyStrides;
   static constexpr bool kHasRanges = kPolicies.mask >= Mask::kRanges;
-  static constexpr bool kStagesMask = kPolicies.mask == Mask::kTensorRows;
+  static constexpr bool kStagesFloats = kPolicies.mask == Mask::kFloatRows;
+  static constexpr bool kStagesMask = kPolicies.mask == Mask::kTensorRows || kStagesFloats;
   static constexpr bool kHasAnyMask = kPolicies.mask == Mask::kAnyTensor;
   static constexpr bool kHasSoftcapAndAlibi = kPolicies.scores >= ScoreOps::kSoftcapAndAlibi;
   static constexpr bool kHasAllScoreOps = kPolicies.scores == ScoreOps::kAll;

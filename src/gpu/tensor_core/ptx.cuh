@@ -128,16 +128,17 @@ HARKEN_DEVICE void copy_async_16(uint32_t to, const void* from, bool live) {
       : "memory");
 }
 
-HARKEN_DEVICE void copy_async_16_if(bool condition, uint32_t to, uint64_t from) {
+// These two go through L1, for bytes that many blocks want at once. L2 would serve those one after another.
+HARKEN_DEVICE void copy_cached_16_if(bool condition, uint32_t to, uint64_t from) {
   asm volatile(
-      "{\n.reg .pred copy;\nsetp.ne.b32 copy, %2, 0;\n@copy cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(to),
+      "{\n.reg .pred copy;\nsetp.ne.b32 copy, %2, 0;\n@copy cp.async.ca.shared.global [%0], [%1], 16;\n}" ::"r"(to),
       "l"(from), "r"(static_cast<int>(condition))
       : "memory");
 }
 
 // Reads only the first `bytes`, and writes zeros for the rest.
-HARKEN_DEVICE void copy_async_part_of_16(uint32_t to, uint64_t from, int32_t bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+HARKEN_DEVICE void copy_cached_part_of_16(uint32_t to, uint64_t from, int32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 // The same with a policy for L2.

@@ -140,20 +140,24 @@ constexpr Shape shape_of(size_t index, const Policies& policies) {
 // block are slower.
 struct ShortShape {
   int head_dim;
-  int blocks;      // On a multiprocessor.
-  int most_items;  // For each multiprocessor. Past that the persistent kernel's pipeline wins.
+  int blocks;                // On a multiprocessor.
+  int most_items;            // For each multiprocessor. Past that the persistent kernel's pipeline wins.
+  int blocks_with_mask = 0;  // Fewer, for its buffers. Zero if the shape takes no attn_mask.
+
+  constexpr int blocks_for(Mask mask) const { return mask > Mask::kRanges ? blocks_with_mask : blocks; }
 };
 
 // It loads by TMA alone, so it also leaves out the aligned calls that have no map.
-inline constexpr Policies kShortPolicies = {Schedule::kEvenBatch, KeySource::kAlignedRows, Mask::kRanges,
+inline constexpr Policies kShortPolicies = {Schedule::kEvenBatch, KeySource::kAlignedRows, Mask::kFloatRows,
                                             ScoreOps::kScale};
 
-// It is compiled with and without ranges. With them, an item has a bit for each tile of its sequence.
+// It is compiled plain, with ranges, and with attn_mask too. With ranges, an item has a bit for each tile of its
+// sequence.
 inline constexpr int32_t kMostShortRangeTiles = 32;
 
 inline constexpr int kShortTileKeys = 128;  // As in kShapes, for the same bits.
 inline constexpr std::array kShortShapes = {
-    ShortShape{64, 4, INT32_MAX},
+    ShortShape{64, 4, INT32_MAX, 3},
 #ifndef HARKEN_SMOKE
     ShortShape{128, 2, 3},
 #endif

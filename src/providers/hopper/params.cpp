@@ -33,9 +33,10 @@ int32_t query_box_rows(int32_t group) { return kConsumerRows % group == 0 ? kCon
 // A box has a warp's rows, so it repeats what the mask broadcasts over. Two booleans pass for one element.
 MaskSource make_mask_source(const Problem& problem) {
   const AttnMask& mask = problem.attn_mask;
-  MaskSource source{};
+  const bool rows_differ = mask.values.row_stride != 0 || (mask.values.head_stride != 0 && problem.group_size() > 1);
+  MaskSource source{{}, 0, rows_differ ? kWarpRows : 1};
   if (mask_needed(problem) != Mask::kTensorRows || kWarpRows % problem.group_size() != 0) return source;
-  if (!mask.values.is_wide(mask.dtype)) return source;
+  if (!rows_differ || !mask.values.is_wide(mask.dtype)) return source;
   Rows rows = mask.values;
   rows.pages = problem.q.pages, rows.rows = problem.q.rows, rows.heads = problem.q.heads;
   if (!mask.is_bias()) pair_up(rows);

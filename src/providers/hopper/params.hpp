@@ -31,6 +31,7 @@ struct Source {
 struct MaskSource {
   CUtensorMap map;
   int32_t box_rows;  // Queries. Zero if there is no map.
+  int32_t own_rows;  // Of a warp: all, or one if they are the same.
 };
 
 // See read_ahead.cuh. A lane takes one piece of a page of K, and the same of V.

@@ -28,7 +28,7 @@ int32_t count_packed_heads(const Problem& problem) { return std::gcd(problem.gro
 
 // That kernel loads every slab of a tile, by TMA alone.
 bool suits_short(const Problem& problem, Mask mask, const ShortShape& shape, int multiprocessors) {
-  if (problem.ragged() || problem.indexed() ||
+  if (problem.ragged() || problem.indexed() || shape.blocks_for(mask) == 0 ||
       smaller(problem.q.columns, problem.v.columns) <= shape.head_dim - kSlabColumns ||
       (mask != Mask::kCausal && problem.k.rows > kMostShortRangeTiles * kShortTileKeys)) {
     return false;
@@ -43,23 +43,25 @@ bool suits_short(const Problem& problem, Mask mask, const ShortShape& shape, int
   if (count_packed_heads(problem) < problem.group_size() && is_banded && !problem.key_ranges.given) return false;
   // Few queries fill their tiles only if the whole group is packed.
   if (4 * items > 5 * count_items(problem.group_size())) return false;
+  if (items > smaller<int64_t>(int64_t{shape.most_items} * multiprocessors, INT32_MAX)) return false;
+  if (mask == Mask::kFloatRows) return true;  // The persistent kernel has no room to stage it.
   Window window = problem.window;
   if (problem.key_ranges.given) window.right = 0;  // Most ranges are about causal.
   const int64_t tiles = item_cost(dense_sequence(problem, 0), window, kShortTileKeys);
   const bool has_whole_sectors = (problem.q.columns | problem.v.columns) % 16 == 0;
   return tiles <= kMostShortItemTiles &&
-         items <= smaller<int64_t>(int64_t{shape.most_items} * multiprocessors, INT32_MAX) &&
          (has_whole_sectors || items * tiles <= int64_t{kMostSlowShortTiles} * multiprocessors);
 }
 
 // Says whether it has run the call.
-bool try_short(const Problem& problem, Mask mask, const Shape& shape, const Resources& resources) {
+bool try_short(const Problem& problem, Mask mask, const MaskCells& cells, const Shape& shape,
+               const Resources& resources) {
   const auto* own = std::ranges::find(kShortShapes, shape.head_dim, &ShortShape::head_dim);
   const int multiprocessors = gpu::gpus()[problem.device.index].multiprocessors;
   if (own == kShortShapes.end() || !suits_short(problem, mask, *own, multiprocessors)) return false;
-  const Tiling tiling = {kConsumerRows, kShortTileKeys, own->head_dim, own->blocks * multiprocessors,
+  const Tiling tiling = {kConsumerRows, kShortTileKeys, own->head_dim, own->blocks_for(mask) * multiprocessors,
                          problem.group_size() / count_packed_heads(problem)};
-  const Params params(problem, {}, {}, tiling, resources);
+  const Params params(problem, {}, cells, tiling, resources);
   if (params.even_batch.items == 0 || params.q.box_rows == 0 || params.kv[0].box_rows == 0 ||
       params.kv[1].box_rows == 0)
     return false;
@@ -102,7 +104,7 @@ class HopperProvider final : public TensorCoreProvider {
     if (needs.mask == Mask::kTensorRows && !can_stage_mask(shapes_for(needs.storage)[index]))
       needs.mask = Mask::kAnyTensor;
     if (kShortPolicies.serve({Schedule::kEvenBatch, needs.keys, needs.mask, needs.scores, needs.storage}) &&
-        try_short(problem, needs.mask, kShapes[index], resources)) {
+        try_short(problem, needs.mask, cells, kShapes[index], resources)) {
       return;
     }
     if (small_decode::try_forward(problem, needs, tiling_of(shapes_for(needs.storage)[index], problem), resources))

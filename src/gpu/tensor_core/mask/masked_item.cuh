@@ -64,16 +64,13 @@ struct MaskedItem : Item<kSubtiles, kTileKeys, kSubtileRows, kRowsOfWalk> {
     return {larger(keys.begin, first_key(step)), static_cast<int32_t>(steps[kPartTiles + step])};
   }
 
-  // Returns its number of steps. A mask that the whole batch shares stays in L2 if the sequences go by for one head
-  // after another.
+  // Returns its number of steps.
   HARKEN_DEVICE int32_t write_of_even_batch(const auto& params, uint32_t number) {
     const EvenBatch& even = params.even_batch;
     const Place place = place_item(number, even.units, even.row_tiles, even.tail_units);
-    const bool by_heads = kMayHaveTensor && params.masks.goes_by_heads;
-    const Divider& fastest = by_heads ? params.masks.sequences : even.heads;
-    const uint32_t slow = fastest.quotient(place.unit), fast = fastest.remainder(place.unit);
-    const Sequence dense = dense_sequence(params.problem, by_heads ? fast : slow);
-    Base::write(dense, by_heads ? slow : fast, place.row_tile, {}, {0, 1});
+    const Masks::Unit unit = params.masks.template unit_at<kMayHaveTensor>(even, place.unit);
+    const Sequence dense = dense_sequence(params.problem, unit.sequence);
+    Base::write(dense, unit.kv_head, place.row_tile, {}, {0, 1});
     write_sights<false>(params, dense, place.row_tile);
     const Range own = queries_of(params, dense, place.row_tile, lane_index());
     Span span = {tiles_to_walk(own, 0), lanes_sight().all};

@@ -47,9 +47,12 @@ struct Item {
   HARKEN_DEVICE int32_t write_of_even_batch(const Launch& launch, uint32_t number) {
     const EvenBatch& even = launch.even_batch;
     const Place place = place_item(number, even.units, even.row_tiles, even.tail_units);
-    const Sequence dense = dense_sequence(launch.problem, even.heads.quotient(place.unit));
-    return write(dense, even.heads.remainder(place.unit), place.row_tile, lanes_span(launch, dense, place.row_tile),
-                 {0, 1});
+    return write_dense(launch, even.heads.quotient(place.unit), even.heads.remainder(place.unit), place.row_tile);
+  }
+
+  HARKEN_DEVICE int32_t write_dense(const Launch& launch, uint32_t index, uint32_t head, uint32_t row_tile) {
+    const Sequence dense = dense_sequence(launch.problem, index);
+    return write(dense, head, row_tile, lanes_span(launch, dense, row_tile), {0, 1});
   }
 
   HARKEN_DEVICE Written write_chunk(const Launch& launch, const SequencePlan& plan, const Assignment& assignment,

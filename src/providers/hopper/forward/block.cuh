@@ -6,6 +6,7 @@
 #include "gpu/tensor_core/prefixes/job_item.cuh"
 #include "gpu/tensor_core/schedule/sorted_batch_summary.cuh"
 #include "providers/hopper/async.cuh"
+#include "providers/hopper/forward/staged_mask.cuh"
 #include "providers/hopper/params.hpp"
 #include "providers/hopper/warp_roles.cuh"
 #include "providers/hopper/wgmma.cuh"
@@ -90,7 +91,7 @@ struct Config : PolicyConfig<kPolicies>,
   static_assert(kFirstPingPongBarrier + kConsumers <= kFirstSubtileBarrier);
 
   static constexpr int kPartialBytes = partial_bytes(kHeadDimV);
-  static constexpr int kStagedMaskBytes = Config::kStagesMask ? kWarpRows * (kKeys * 2 + kWideBytes) : 0;  // Of a warp.
+  static constexpr int kStagedMaskBytes = staged_mask_bytes(kPolicies.mask);
   static constexpr int kSmallBytes = (Config::kFp8Products ? 25 : 21) * 1024 +
                                      4 * kConsumers * (kStagedMaskBytes + kStagedMaskBytes / 16) +
                                      (Config::kHasRanges ? kItemStages * static_cast<int>(sizeof(Item)) : 0);
@@ -133,17 +134,6 @@ requires Config::kWidens struct Fp8Buffers<Config> {
   static_assert(Config::kHeadDim == Config::kHeadDimV);
   alignas(kSwizzleBytes) char fp8[2][Config::kLoadStages][Config::kLoadSlabs * Config::kKeySlabBytes];  // K, then V.
   Ring<Config::kLoadStages> fp8_rings[2];
-};
-
-// See staged_mask.cuh. It follows the tiles, so its slabs start where the swizzle does.
-template <typename Config>
-struct StagedMasks {};
-
-template <typename Config>
-requires Config::kStagesMask struct StagedMasks<Config> {
-  char buffers[Config::kConsumerWarps][Config::kStagedMaskBytes];
-  uint4 origins[Config::kConsumerWarps][kWarpRows / 2];
-  Barrier full[Config::kConsumerWarps];
 };
 
 // See step_lister.cuh.

@@ -23,7 +23,7 @@ template <typename Config>
 class Consumer {
  public:
   HARKEN_DEVICE Consumer(const Params& params, Shared<Config>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), index_(warp / 4), mask_(params, shared, warp) {}
+      : params_(params), shared_(shared), warp_(warp), index_(warp / 4), mask_(params, shared.masks, warp) {}
 
   HARKEN_DEVICE void run() {
     if (index_ == Config::kConsumers - 1) pass_ping_pong();
@@ -189,7 +189,7 @@ class Consumer {
     if constexpr (Config::kFp8) units_.apply(scores_);
     const Rescale rescale = score_step(subtile(), softmax_, scores_, tile, is_unmasked, alibi_, [&] {
       if constexpr (Config::kStagesMask) {
-        return mask_.add_to(scores_, item(), tile, last_tile);
+        return mask_.add_to(scores_, last_tile ? Step{} : item().step(tile + 1));
       } else {
         return mask_from_global(subtile(), scores_, tile)();
       }
@@ -218,7 +218,7 @@ class Consumer {
     if constexpr (kHurries) span_ = next.spans[index_];
     if constexpr (kReadsGathered)
       must_fence_ = params_.may_gather && (gathers_later_tiles() || gathers_first_tile(next));
-    if constexpr (Config::kStagesMask) mask_.begin({params_, next, index_});
+    if constexpr (Config::kStagesMask) mask_.begin({params_, next, index_}, next.step(next.spans[index_].tiles.begin));
   }
 
   HARKEN_DEVICE void pack_weights() { Products<Config>::pack(scores_, weights_); }

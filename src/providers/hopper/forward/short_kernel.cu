@@ -5,11 +5,13 @@
 // All four warps attend. Warp 0 also loads K, guarded by kv_rings[0]; warp 1 loads V, guarded by kv_rings[1]; warp 2
 // loads Q once, guarded by q_full; and warp 3 writes the item, before the block's first __syncthreads.
 // With ranges or a window, warp 0 reads which keys the rows see, and starts the first loads of both K and V.
+// With attn_mask, each warp stages its own rows of that: see staged_mask.cuh.
 #include "gpu/tensor_core/epilogue/epilogue.cuh"
 #include "gpu/tensor_core/launch.cuh"
 #include "gpu/tensor_core/mask/sight.cuh"
 #include "providers/hopper/async.cuh"
 #include "providers/hopper/forward/products.cuh"
+#include "providers/hopper/forward/staged_mask.cuh"
 #include "providers/hopper/params.hpp"
 
 namespace harken::tensor_core::hopper {
@@ -33,11 +35,13 @@ struct ShortConfig
   static constexpr int kHeadDim = kShape.head_dim;
   static constexpr int kHeadDimV = kShape.head_dim;
   static constexpr int kKeys = kShortTileKeys;
-  static constexpr int kBlocks = kShape.blocks;
+  static constexpr int kBlocks = kShape.blocks_for(kMask);
+  static constexpr int kConsumerWarps = kWarpgroupThreads / 32;
+  static constexpr int kStagedMaskBytes = staged_mask_bytes(kMask);
   static constexpr int kSlabs = kHeadDim / kSlabColumns;
   static constexpr int kQuerySlabBytes = kConsumerRows * kSlabRowBytes;
   static constexpr int kKeySlabBytes = kKeys * kSlabRowBytes;
-  using Item = std::conditional_t<kMask == Mask::kRanges, RangedShortItem, tensor_core::Item<1, kKeys>>;
+  using Item = std::conditional_t<kMask >= Mask::kRanges, RangedShortItem, tensor_core::Item<1, kKeys>>;
 };
 
 static_assert(kMostShortRangeTiles <= 8 * sizeof(RangedShortItem::tile_bits));
@@ -46,6 +50,7 @@ template <typename Config>
 struct ShortShared {
   alignas(kSwizzleBytes) char q[Config::kSlabs * Config::kQuerySlabBytes];  // In the end, the output's staging.
   char kv[2][Config::kSlabs * Config::kKeySlabBytes];
+  [[no_unique_address]] StagedMasks<Config> masks;
   typename Config::Item item;
   Barrier q_full;
   Ring<1> kv_rings[2];
@@ -55,11 +60,15 @@ template <typename Config>
 class ShortBlock {
  public:
   HARKEN_DEVICE ShortBlock(const Params& params, ShortShared<Config>& shared)
-      : params_(params), shared_(shared), warp_(uniform(static_cast<int>(threadIdx.x / 32))) {
+      : params_(params),
+        shared_(shared),
+        warp_(uniform(static_cast<int>(threadIdx.x / 32))),
+        mask_(params, shared.masks, warp_) {
     const EvenBatch& even = params_.even_batch;
     const Place place = place_item(blockIdx.x, even.units, even.row_tiles, even.tail_units);
-    sequence_ = static_cast<int32_t>(even.heads.quotient(place.unit));
-    kv_head_ = static_cast<int32_t>(even.heads.remainder(place.unit));
+    const Masks::Unit unit = params_.masks.unit_at<Config::kStagesMask>(even, place.unit);
+    sequence_ = static_cast<int32_t>(unit.sequence);
+    kv_head_ = static_cast<int32_t>(unit.kv_head);
     first_row_ = place.row_tile * kConsumerRows;
     key_head_ = static_cast<int32_t>(params_.masks.units_of_a_kv_head.quotient(kv_head_));
     keys_end_ = params_.problem.k.rows;
@@ -72,7 +81,8 @@ class ShortBlock {
   // Each warp sets up its own barriers, so that no first load waits for another warp.
   HARKEN_DEVICE void start() {
     if (warp_ == 3) {
-      shared_.item.write_of_even_batch(params_, blockIdx.x);
+      if constexpr (Config::kStagesMask) prepare_mask();
+      shared_.item.write_dense(params_, sequence_, kv_head_, first_row_ / kConsumerRows);
       return;
     }
     if constexpr (Config::kHasRanges) {
@@ -93,6 +103,7 @@ class ShortBlock {
       tiles_left_ = uniform(shared_.item.tile_bits);
       unmasked_bits_ = uniform(shared_.item.unmasked_bits);
       keys_end_ = uniform(shared_.item.keys.end);
+      if constexpr (Config::kStagesMask) start_mask(subtile);
       zero_earlier_values();
     }
     shared_.q_full.wait(0);
@@ -107,7 +118,8 @@ class ShortBlock {
       pin(scores);
       if (!is_last) replace(0, step);
 
-      const Rescale rescale = score_step(subtile, softmax, scores, tile, is_unmasked(tile), {}, [] { return false; });
+      const Rescale rescale =
+          score_step(subtile, softmax, scores, tile, is_unmasked(tile), {}, [&] { return add_mask(scores); });
       rescale.apply(out);
       // With no branch from here to the product, the weights can take the scores' registers.
       const uint32_t values = wait_for(1, step);
@@ -166,6 +178,40 @@ class ShortBlock {
                          ~bits_below(divide_up<uint32_t>(sight.all.begin, Config::kKeys));
   }
 
+  HARKEN_DEVICE void prepare_mask() {
+    if (params_.mask.box_rows == 0) return;
+    prefetch_map(params_.mask.map);
+    if (lane_index() < Config::kConsumerWarps) shared_.masks.full[lane_index()].init(1);
+    fence_async_proxy();
+  }
+
+  // The first tile is walked and its mask read whatever the cells say, so that no first load waits for them.
+  HARKEN_DEVICE void start_mask(const Subtile<Config>& subtile) {
+    const uint32_t first_bit = reading_bits_ = tiles_left_ & -tiles_left_;
+    mask_.begin(subtile, next_step());
+    if (tiles_left_ == first_bit) return;
+    uint32_t cell = 0;
+    if (const int32_t first_key = lane_index() * Config::kKeys; tiles_left_ >> lane_index() & 1) {
+      const Sequence& sequence = shared_.item.sequence;
+      const auto group = static_cast<int32_t>(params_.group.divisor());
+      cell = params_.masks.cells.under(
+          params_.problem, sequence, queries_of_rows(sequence, params_.group, first_row_, kConsumerRows),
+          {kv_head_ * group, (kv_head_ + 1) * group}, {first_key, smaller(first_key + Config::kKeys, keys_end_)});
+    }
+    tiles_left_ = __ballot_sync(kAllLanes, cell & MaskCells::kShows) | first_bit;
+    reading_bits_ = __ballot_sync(kAllLanes, cell & MaskCells::kChanges);
+  }
+
+  HARKEN_DEVICE Step next_step() const {
+    const bool reads = (reading_bits_ & tiles_left_ & -tiles_left_) != 0;
+    return {reads ? tile_at(0) * Config::kKeys | Step::kReadsMask : 0};
+  }
+
+  HARKEN_DEVICE bool add_mask(Scores<Config>& scores) {
+    if constexpr (Config::kStagesMask) return mask_.add_to(scores, next_step());
+    return false;
+  }
+
   // A box cannot be cut short at its start. Keys before the ranges may hold NaN, which a weight of zero would not
   // cancel.
   HARKEN_DEVICE void zero_earlier_values() {
@@ -221,11 +267,13 @@ class ShortBlock {
   const Params& params_;
   ShortShared<Config>& shared_;
   const int warp_;
+  StagedMask<Config> mask_;
   int32_t sequence_, keys_end_;
   int32_t kv_head_, key_head_;  // The first counts units, of which a head of K may have several.
   uint32_t first_row_;
   Span span_;                                    // Without ranges.
   uint32_t tiles_left_ = 0, unmasked_bits_ = 0;  // With them: a bit for each tile.
+  uint32_t reading_bits_ = 0;                    // Of those in which attn_mask changes a score.
 };
 
 template <typename Config>
@@ -248,8 +296,11 @@ void launch(const Params& params, cudaStream_t stream) {
 template <harken_dtype kType>
 void launch_short(size_t shape, Mask mask, const Params& params, cudaStream_t stream) {
   with_index<kShortShapes.size()>(shape, [&](auto index) {
-    mask == Mask::kCausal ? launch<ShortConfig<Dtype<kType>, kShortShapes[index], Mask::kCausal>>(params, stream)
-                          : launch<ShortConfig<Dtype<kType>, kShortShapes[index], Mask::kRanges>>(params, stream);
+    constexpr ShortShape kShape = kShortShapes[index];
+    if (mask == Mask::kCausal) return launch<ShortConfig<Dtype<kType>, kShape, Mask::kCausal>>(params, stream);
+    if (mask <= Mask::kRanges) return launch<ShortConfig<Dtype<kType>, kShape, Mask::kRanges>>(params, stream);
+    if constexpr (kShape.blocks_with_mask > 0)
+      launch<ShortConfig<Dtype<kType>, kShape, Mask::kFloatRows>>(params, stream);
   });
 }
 

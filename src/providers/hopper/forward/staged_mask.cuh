@@ -1,25 +1,46 @@
-// How a consumer warp reads attn_mask at speed, if its rows are contiguous and it is boolean or has the type of Q.
+// How a warp reads attn_mask at speed, if its rows are contiguous: see Mask::kTensorRows and Mask::kFloatRows.
 //
 // The warp copies its 16 rows of a step's tile into a buffer of its own, as soon as it has read those of the step
 // before. So only the arrival of the copy needs a barrier. TMA fills swizzled slabs. For a mask without a map, cp.async
 // copies the aligned pieces that hold each row, which may then start anywhere in the first.
 #pragma once
 
+#include "gpu/tensor_core/mask/masked_item.cuh"
 #include "gpu/tensor_core/softmax/score_step.cuh"
-#include "providers/hopper/forward/block.cuh"
+#include "providers/hopper/async.cuh"
+#include "providers/hopper/params.hpp"
 
 namespace harken::tensor_core::hopper {
+
+inline constexpr int kStagedKeys = 2 * kSlabColumns;
+
+// Of a warp. The piece more in each row also puts eight rows in different banks.
+constexpr int staged_mask_bytes(Mask mask) {
+  const int element_bytes = mask == Mask::kFloatRows ? 4 : 2;
+  return mask == Mask::kTensorRows || mask == Mask::kFloatRows ? kWarpRows * (kStagedKeys * element_bytes + kWideBytes)
+                                                               : 0;
+}
+
+// It must follow the tiles, so that its slabs start where the swizzle does.
+template <typename Config>
+struct StagedMasks {};
+
+template <typename Config>
+requires Config::kStagesMask struct StagedMasks<Config> {
+  static_assert(Config::kKeys == kStagedKeys);
+  char buffers[Config::kConsumerWarps][Config::kStagedMaskBytes];
+  uint4 origins[Config::kConsumerWarps][kWarpRows / 2];
+  Barrier full[Config::kConsumerWarps];
+};
 
 template <typename Config>
 class StagedMask {
  public:
-  using Item = typename Config::Item;
-
-  HARKEN_DEVICE StagedMask(const Params& params, Shared<Config>& shared, int warp)
+  HARKEN_DEVICE StagedMask(const Params& params, StagedMasks<Config>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   // Before an item's first step.
-  HARKEN_DEVICE void begin(const Subtile<Config>& rows) {
+  HARKEN_DEVICE void begin(const Subtile<Config>& rows, Step first_step) {
     const Sequence& sequence = rows.item.sequence;
     uint4 origin;
     if (has_map()) {
@@ -28,8 +49,9 @@ class StagedMask {
                 static_cast<uint32_t>(smaller<int32_t>(sequence.q_len - query, params_.mask.box_rows)),
                 rows.item.kv_head * params_.group.divisor()};
     } else {
-      const auto address = [&](int row) {
-        const int64_t offset = mask().values.offset(sequence.q_page, rows.live_query(row), rows.head(row));
+      const auto address = [&](int row) -> uint64_t {
+        if (rows.is_spare(row)) return 0;
+        const int64_t offset = mask().values.offset(sequence.q_page, rows.query(row), rows.head(row));
         return reinterpret_cast<uint64_t>(mask().values.data) + (offset << size_shift());
       };
       const uint64_t first = address(0), second = address(1);
@@ -37,34 +59,39 @@ class StagedMask {
     }
     if (lane_index() % 4 == 0) own_origin() = origin;
     __syncwarp();
-    load(origin, rows.item.step(rows.item.spans[rows.index].tiles.begin));
+    load(origin, first_step);
   }
 
-  // An add_mask for score_step, for each step in turn.
-  HARKEN_DEVICE bool add_to(Scores<Config>& scores, const Item& item, int32_t step, bool is_last) {
+  // An add_mask for score_step, for each step in turn. After the last, `next` is Step{}.
+  HARKEN_DEVICE bool add_to(Scores<Config>& scores, Step next) {
+    const auto add_floats = [&](int i, float first, float second) {
+      scores[i] = __fmaf_rn(scores[i], params_.scoring.outer, first);
+      scores[i + 1] = __fmaf_rn(scores[i + 1], params_.scoring.outer, second);
+    };
     const auto add = [&](int i, uint32_t pair) {
       const auto [low, high] = unpack<typename Config::Element>(pair);
-      scores[i] = __fmaf_rn(scores[i], params_.scoring.outer, low);
-      scores[i + 1] = __fmaf_rn(scores[i + 1], params_.scoring.outer, high);
+      add_floats(i, low, high);
     };
     const auto hide = [&](int i, uint32_t first, uint32_t second) {
       scores[i] = first != 0 ? scores[i] : -kInfinity;
       scores[i + 1] = second != 0 ? scores[i + 1] : -kInfinity;
     };
     const bool reads = (state_ & kIsLoading) != 0;
-    // Shared memory is slow while products run, so these are read ahead of their use.
-    const Step next = is_last ? Step{} : item.step(step + 1);
-    const uint4 origin = own_origin();
+    const uint4 origin = own_origin();  // Shared memory is slow while products run, so this is read ahead of its use.
     if (reads && has_map()) {
-      shared_.masks.full[warp_].wait(state_ & kParity);
+      shared_.full[warp_].wait(state_ & kParity);
       state_ ^= kParity;
       mask().is_bias() ? read_slabs(add) : read_boolean_slab(hide);
     } else if (reads) {
       wait_for_copies();
       __syncwarp();
-      mask().is_bias()
-          ? read_rows<uint16_t>(origin, [&](int i, uint32_t low, uint32_t high) { add(i, low | high << 16); })
-          : read_rows<uint8_t>(origin, hide);
+      if (has_floats()) {
+        read_rows<float>(origin, add_floats);
+      } else if (mask().is_bias()) {
+        read_rows<uint16_t>(origin, [&](int i, uint32_t low, uint32_t high) { add(i, low | high << 16); });
+      } else {
+        read_rows<uint8_t>(origin, hide);
+      }
     }
     __syncwarp();
     load(origin, next);
@@ -75,19 +102,16 @@ class StagedMask {
   static constexpr uint32_t kParity = 1, kIsLoading = 2;
   static constexpr int kSlabBytes = kWarpRows * kSlabRowBytes;
   static constexpr int kRowBytes = Config::kStagedMaskBytes / kWarpRows;  // Without a map.
-  static_assert(!Config::kStagesMask ||
-                    (Config::kKeys == 2 * kSlabColumns && kRowBytes == 2 * kSlabRowBytes + kWideBytes),
-                "The piece more also puts eight rows in different banks.");
 
   HARKEN_DEVICE void load(uint4 origin, Step step) {
-    const bool has_rows = !has_map() || static_cast<int32_t>(origin.z) > 0;
+    const bool has_rows = has_map() ? static_cast<int32_t>(origin.z) > 0 : (origin.x | origin.y) != 0;
     state_ &= kParity;
     if (!__any_sync(kAllLanes, step.reads_mask() && has_rows)) return;
     state_ |= kIsLoading;
     const uint32_t first_byte = static_cast<uint32_t>(step.first_key()) << size_shift();
     const int32_t bytes = smaller(mask().values.columns - step.first_key(), Config::kKeys) << size_shift();
     if (has_map()) {
-      Barrier& full = shared_.masks.full[warp_];
+      Barrier& full = shared_.full[warp_];
       const bool has_second = bytes > kSlabRowBytes;
       full.arrive_expecting(has_second ? 2 * kSlabBytes : kSlabBytes);
       if (!is_elected()) return;
@@ -100,15 +124,16 @@ class StagedMask {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint64_t address = row == 0 ? uint64_t{origin.y} << 32 | origin.x : uint64_t{origin.w} << 32 | origin.z;
+      if (address == 0 || lane_index() / 4 + 8 * row >= params_.mask.own_rows) continue;
       const uint64_t from = address / kWideBytes * kWideBytes + first_byte + lanes_byte;
       const int32_t left = bytes + static_cast<int32_t>(address % kWideBytes) - lanes_byte;
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += 4 * kWideBytes)
-        copy_async_16_if(left - byte >= kWideBytes, own_row(row) + lanes_byte + byte, from + byte);
+        copy_cached_16_if(left - byte >= kWideBytes, own_row(row) + lanes_byte + byte, from + byte);
       // The piece that the row ends in, of which the rest may lie outside the tensor.
       const int32_t last = left / (4 * kWideBytes) * (4 * kWideBytes);
       if (left > last && left - last < kWideBytes)
-        copy_async_part_of_16(own_row(row) + lanes_byte + last, from + last, left - last);
+        copy_cached_part_of_16(own_row(row) + lanes_byte + last, from + last, left - last);
     }
   }
 
@@ -150,19 +175,22 @@ class StagedMask {
     return static_cast<const Stored*>(__cvta_shared_to_generic(address));
   }
 
-  // With a map, the coordinates of the warp's box. Without one, the addresses of this lane's rows.
-  HARKEN_DEVICE uint4& own_origin() const { return shared_.masks.origins[warp_][lane_index() / 4]; }
-  HARKEN_DEVICE uint32_t slabs() const { return shared_address(shared_.masks.buffers) + warp_ * 2 * kSlabBytes; }
+  // With a map, the coordinates of the warp's box. Without one, the addresses of this lane's rows, or zero for a
+  // spare row, which then reads whatever the buffer holds.
+  HARKEN_DEVICE uint4& own_origin() const { return shared_.origins[warp_][lane_index() / 4]; }
+  HARKEN_DEVICE uint32_t slabs() const { return shared_address(shared_.buffers) + warp_ * 2 * kSlabBytes; }
   HARKEN_DEVICE uint32_t own_row(int row) const {
-    return shared_address(shared_.masks.buffers[warp_]) + (lane_index() / 4 + 8 * row) * kRowBytes;
+    return shared_address(shared_.buffers[warp_]) +
+           ((lane_index() / 4 + 8 * row) & (params_.mask.own_rows - 1)) * kRowBytes;
   }
 
   HARKEN_DEVICE bool has_map() const { return params_.mask.box_rows > 0; }
   HARKEN_DEVICE const AttnMask& mask() const { return params_.problem.attn_mask; }
-  HARKEN_DEVICE int size_shift() const { return mask().is_bias() ? 1 : 0; }
+  HARKEN_DEVICE bool has_floats() const { return Config::kStagesFloats && mask().dtype == HARKEN_FLOAT32; }
+  HARKEN_DEVICE int size_shift() const { return has_floats() ? 2 : mask().is_bias() ? 1 : 0; }
 
   const Params& params_;
-  Shared<Config>& shared_;
+  StagedMasks<Config>& shared_;
   const int warp_;      // Among the consumers' warps.
   uint32_t state_ = 0;  // Two flags, for want of a register.
 };
