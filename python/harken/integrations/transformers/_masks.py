@@ -28,6 +28,7 @@ class _Request(NamedTuple):
     pattern: Pattern
     padding: Tensor | None = None  # [B, kv_offset + Sk]
     values: Tensor | None = None  # Of a mask function that is not known.
+    own_keys: bool = True  # Whether the queries are among the keys, as they are not in cross attention.
     is_anchored: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
@@ -72,7 +73,7 @@ def from_function(
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         pattern, values = Pattern(), sdpa_mask(*size, q_offset, kv_offset, mask_function, padding, **options)  # type: ignore[arg-type]
     settings = invariance == "token", dtype, type(config) in _calls.BOOLEAN_MASKS
-    request = _Request(size, slots, kv_offset, spare, pattern, padding, values, *settings)
+    request = _Request(size, slots, kv_offset, spare, pattern, padding, values, own_keys, *settings)
 
     if q_length == 1 or not own_keys:
         return _lay_out(request, None)
@@ -123,8 +124,10 @@ def _split(request: _Request, positions: object) -> Layout | None:
 
 def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
     layout, (window, *rules) = _lay_out_keys(request, opens), request.pattern
-    if request.padding is None and request.values is None and (request.spare is None or request.spare >= 0):
-        return layout  # Each query sees its own key.
+    if request.own_keys and request.values is None:  # A real query sees itself.
+        real = None if request.padding is None else request.padding[:, request.slots]
+        if real is None or (not is_tracing(real) and real.all()):
+            return layout
     empty, opened = _padding.empty_rows(layout.sight), None
     is_full = window == FULL and all(x is None for x in (*rules, request.values))
     if is_full and empty is not None and request.padding is not None:
