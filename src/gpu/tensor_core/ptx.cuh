@@ -305,6 +305,11 @@ HARKEN_DEVICE void named_barrier_wait(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// For warps that wait at different places in the code, which PTX forbids for the one above.
+HARKEN_DEVICE void named_barrier_wait_apart(int name, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 HARKEN_DEVICE void named_barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }

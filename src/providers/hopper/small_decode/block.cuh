@@ -19,7 +19,7 @@ static_assert(kScorerRegisters + kConsumerRegisters + (kTeams - 2) * kOtherRegis
               "Asking for more than the block was launched with would wait for ever.");
 
 // The schedulers learn at kSurveyBarrier that the mbarriers are ready, and the others at kReadyBarrier.
-inline constexpr int kReadyBarrier = 1, kSurveyBarrier = 2, kSchedulersBarrier = 3, kConsumersBarrier = 4;
+inline constexpr int kReadyBarrier = 0, kSurveyBarrier = 1, kSchedulersBarrier = 2, kConsumersBarrier = 3;
 inline constexpr int kSurveyThreads = kWarpgroupThreads + 32;
 
 inline constexpr int kItemStages = 4, kQueryStages = 2, kScoreStages = 2;
@@ -96,6 +96,7 @@ struct TileScores {
 
 // Over some sequences. A unit counts once for each 16 rows.
 struct alignas(16) Totals {
+  static constexpr uint32_t kOdd = UINT32_MAX;  // As `most_tiles`: some sequence is faulty or too long to split.
   uint32_t units, chunks;
   uint32_t tiles, most_tiles;
 };

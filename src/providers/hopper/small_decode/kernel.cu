@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_small_decode(const __grid
   const Problem& problem = params.problem;
   const int team = uniform(threadIdx.x / kWarpgroupThreads), warp = uniform(threadIdx.x / 32 % kTeamWarps);
 
-  const auto wait_until_ready = [] { named_barrier_wait(kReadyBarrier, kThreads - kWarpgroupThreads); };
+  const auto wait_until_ready = [] { named_barrier_wait_apart(kReadyBarrier, kThreads - kWarpgroupThreads); };
   if (team == kConsumers) {
     wait_until_ready();
     take_registers<kConsumerRegisters>();
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_small_decode(const __grid
     if (warp == 0) {
       if (is_elected()) shared.init_barriers();
       named_barrier_arrive(kReadyBarrier, kThreads - kWarpgroupThreads);
-      named_barrier_any(kSurveyBarrier, kSurveyThreads, false);
+      named_barrier_arrive(kSurveyBarrier, kSurveyThreads);
     } else {
       wait_until_ready();
       if (warp == 1) read_ahead(problem, params.read_ahead, 0);

@@ -65,12 +65,11 @@ class Scheduler {
     const uint32_t units = params_.heads.divisor() * row_tiles();
     const auto chunks = static_cast<uint32_t>(smaller<uint64_t>(uint64_t{units} * used_.size(), params_.partials + 1));
     const uint32_t units_end = sum_through_lane(units), chunks_end = sum_through_lane(chunks);
-    const Totals own = {units_end, chunks_end, __reduce_add_sync(kAllLanes, units * tiles_.size()),
-                        __reduce_max_sync(kAllLanes, static_cast<uint32_t>(tiles_.size()))};
-    if (lane_index() == 31) shared_.totals[warp_] = own;
     const bool is_odd = sequence_.fault == Fault::kCuSeqlensQ || rows() > kSubtileRows;
-    const bool any_is_odd = named_barrier_any(kSurveyBarrier, kSurveyThreads, is_odd);
-    if (is_leader()) shared_.has_odd_sequence = any_is_odd;
+    const Totals own = {units_end, chunks_end, __reduce_add_sync(kAllLanes, units * tiles_.size()),
+                        __reduce_max_sync(kAllLanes, is_odd ? Totals::kOdd : tiles_.size())};
+    if (lane_index() == 31) shared_.totals[warp_] = own;
+    named_barrier_wait(kSurveyBarrier, kSurveyThreads);
 
     Totals all = {}, before = {};
 #pragma unroll
@@ -80,6 +79,8 @@ class Scheduler {
       all = {all.units + next.units, all.chunks + next.chunks, all.tiles + next.tiles,
              larger(all.most_tiles, next.most_tiles)};
     }
+    const bool any_is_odd = all.most_tiles == Totals::kOdd;
+    if (is_leader()) shared_.has_odd_sequence = any_is_odd;
     // Whether the longest unit would end later than a combine takes, after the memory could have delivered everything.
     const uint32_t readers = larger<uint32_t>(all.units, kReadersToFillMemory);
     const bool ends_late = (all.units > gridDim.x) | (all.most_tiles * readers > all.tiles + kCombineTiles * readers);
