@@ -46,6 +46,7 @@ def test_results_and_gradients(outer, lengths):
     assert_as_pytorch(call | {"is_causal": True})
     assert_as_pytorch(call | {"attn_mask": torch.rand(lengths) > 0.4})
     assert_as_pytorch(call | {"attn_mask": torch.randn(*OUTER[outer][0][-2:], 1, lengths[1]).requires_grad_()})
+    assert_as_pytorch(call | {"attn_mask": torch.randn(lengths[::-1]).T.requires_grad_()})
 
 
 @pytest.mark.parametrize("lengths", [(3, 9), (9, 3)], ids=str)

@@ -125,6 +125,8 @@ def _mask_of_rank_4(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     shape = (1,) * (len(scores) - mask.ndim) + tuple(mask.shape)
     if len(shape) > len(scores) or any([a != 1 and a != b for a, b in zip(shape, scores, strict=False)]):  # noqa: C419
         raise InvalidArgument(f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to {list(scores)}")
+    if mask.ndim > 0 and mask.stride(-1) > 1 and 0 not in mask.stride():
+        mask = mask.contiguous()  # T5's has its heads innermost, which is slower to read than to copy.
     batch, inner = shape[:-3], (1, *shape)[-3:]
     if math.prod(batch) != 1:
         batch = scores[:-3]

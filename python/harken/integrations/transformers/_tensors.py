@@ -22,8 +22,9 @@ class Masks(NamedTuple):
     def biased(self, bias: Tensor | None) -> "Masks":
         if bias is None:
             return self
+        bias = bias.contiguous()  # T5's has its heads innermost, which is slow to read.
         if self.mask is None:
-            return self._replace(mask=bias.contiguous())  # T5's has its heads innermost, which is slow to read.
+            return self._replace(mask=bias)
         mask = self.mask.to(bias.device)
         return self._replace(mask=bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask)
 
