@@ -29,6 +29,7 @@ SAMPLE = {
     "nemotron_asr_streaming": set(),  # It can read only a boolean mask.
     "informer": set(),  # Its own layers can take no mask.
     "sam": set(),  # An encoder with its own attention.
+    "git": {"dynamic cache"},  # Only its image encoder can take harken.
 }
 
 

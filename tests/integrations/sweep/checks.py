@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from integrations.sweep.calls import CALLS
 from integrations.sweep.inputs import Inputs
+from integrations.sweep.overrides import PARTS
 
 Results = dict[str, Tensor]
 SAMPLES, STEPS = [4, 9], 3
@@ -15,7 +17,8 @@ SAMPLES, STEPS = [4, 9], 3
 
 def outputs(model: Any, inputs: Inputs) -> Tensor:
     """The first result that has a gradient, and for a pair of towers the result of each. Padding counts too."""
-    result = model(**inputs)
+    call = CALLS.get(type(model).__name__)
+    result = call(model, **inputs) if call else model(**inputs)
     found = [result] if isinstance(result, Tensor) else list(result.values() if isinstance(result, Mapping) else result)
     found = [x for part in found for x in (part if isinstance(part, list | tuple) else [part])]
     found = [x for x in found if isinstance(x, Tensor) and x.requires_grad and x.ndim]
@@ -81,6 +84,7 @@ def applicable(model: Any, inputs: Inputs) -> dict[str, tuple[Callable[..., Resu
         "input_ids" in inputs
         and "decoder_input_ids" not in inputs
         and "position_ids" in inspect.signature(model.forward).parameters
+        and model.config.model_type not in PARTS  # Their text never reaches harken.
     ):
         checks["packing"] = packed, apart
     return checks

@@ -16,7 +16,7 @@ from harken.integrations.transformers import register
 from integrations.models import Target, relative_error
 from integrations.sweep import checks, configs
 from integrations.sweep.inputs import Inputs, guesses
-from integrations.sweep.overrides import REFERENCES, SKIPPED
+from integrations.sweep.overrides import PARTS, REFERENCES, SKIPPED
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 MOST_PARAMETERS = 60_000_000
@@ -71,7 +71,7 @@ def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
 
 
-def _build(kind: Any, config: Any, attention: str) -> Any:
+def _build(kind: Any, config: Any, attention: str | dict[str, str]) -> Any:
     torch.manual_seed(0)
     return kind._from_config(
         copy.deepcopy(config), attn_implementation=attention, experts_implementation="eager"
@@ -152,7 +152,7 @@ def _judge(eager: Any, config: Any, inputs: Inputs, target: Target, report: Repo
             return check(model, {name: x.to(target.device) for name, x in inputs.items()})
 
     try:
-        ours = _build(kind, config, "harken")
+        ours = _build(kind, config, PARTS.get(config.model_type, "harken"))
     except Unsupported as error:
         report.failures.append(f"{kind.__name__}: {_brief(error)}")
         return
