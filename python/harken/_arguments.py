@@ -8,7 +8,7 @@ import numbers
 import operator
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from harken._errors import InvalidArgument
 from harken._fields import INVARIANCES, KINDS, Call
@@ -92,9 +92,14 @@ def block_size(name: str, value: Any) -> tuple[int, int]:
     raise _wrong(name, value, "two integers, (queries, keys)")
 
 
+def _is_int(value: object) -> TypeGuard[int]:
+    """torch.export passes a dynamic size as a SymInt, which converting would make a constant."""
+    return type(value) is int or type(value).__name__ == "SymInt"
+
+
 def hint(name: str, value: object) -> int:
     """Looks at the type alone, since reading a tensor's value would wait for its device."""
-    if type(value) is int:
+    if _is_int(value):
         return value
     if not (value is None or isinstance(value, numbers.Integral) or getattr(value, "shape", None) in ((), (1,))):
         raise _wrong(name, value, "an integer or a 0-d tensor")
@@ -112,7 +117,9 @@ def true_maximum(name: str, value: Any) -> int:
 def cache_lengths(value: object) -> tuple[object, int | None]:
     """The fields cache_seqlens and cache_seqlen: any kind of integer is the second, and all else a tensor."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        return None, max(-1, min(int(value), _LARGEST_BOUND))
+        value = int(value)
+    if _is_int(value):
+        return None, max(-1, min(value, _LARGEST_BOUND))
     if value is not None and not hasattr(value, "__dlpack__"):
         raise _wrong("cache_seqlens", value, "None, an integer or a tensor of shape [B]")
     return value, None
@@ -143,7 +150,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "kOptionalNumber": lambda name, value: None if value is None else number(name, value),
     "kProbability": probability,
     "kHint": hint,
-    "kOptionalInteger": lambda _name, value: value if value is None or type(value) is int else operator.index(value),
+    "kOptionalInteger": lambda _name, value: value if value is None or _is_int(value) else operator.index(value),
     "kWindow": window,
     "kBlockSize": block_size,
     "kInvariance": invariance,
