@@ -88,8 +88,25 @@ def test_images_and_prefixes(name: str) -> None:
         AutoModelForImageTextToText,
         name,
         WITH_IMAGES[name] | {"vision_config": VISION, "image_token_index": IMAGE},
-        lambda model: model(tokens, attention_mask=real, **images).logits[real.bool()],
+        lambda model: model(tokens, attention_mask=real, **images).logits,
         lambda model: forced_logits(model, tokens, real, following, **images),
+    )
+
+
+@pytest.mark.parametrize("kind", ["gemma", "gemma2"])
+def test_right_padding_in_the_prefix_s_block(kind: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    """A tokenizer pads `token_type_ids` with the prefix's zeros. Only a window then needs a mask to be evaluated."""
+    if kind == "gemma":
+        monkeypatch.delattr("harken.integrations.transformers._masks.sdpa_mask")
+    tokens, real = random_tokens(2, 24), padding_mask([24, 16], "right")
+    kinds = (torch.arange(24) >= 5) * real.long()
+    text = TEXT if kind == "gemma2" else COMMON | {"num_key_value_heads": 2}
+    config = WITH_IMAGES["paligemma"] | {"text_config": text | {"model_type": kind}, "vision_config": VISION}
+    compare(
+        AutoModelForImageTextToText,
+        "paligemma",
+        config | {"image_token_index": IMAGE},
+        lambda model: model(tokens, attention_mask=real, token_type_ids=kinds).logits,
     )
 
 

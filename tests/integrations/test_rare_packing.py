@@ -1,5 +1,6 @@
 """Packed samples in models that cut their masks, count chunks by position, or pool their keys."""
 
+from functools import partial
 from typing import Any
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from transformers import DeepseekV4ForCausalLM, Gemma4ForConditionalGeneration, MiniMaxM3VLForCausalLM
 
 from harken import Unsupported
-from integrations.models import Target, assert_matches_eager, random_tokens, relative_error
+from integrations.models import Target, assert_matches_eager, gradients, padding_mask, random_tokens, relative_error
 from integrations.sweep.runner import _build, _config, _sharpened
 
 EXACT = Target("cpu", torch.float32)
@@ -53,3 +54,19 @@ def test_deepseek_v4_without_compressors_takes_offsets() -> None:
 def test_llama_4_counts_chunks_by_position_after_a_jump() -> None:
     tokens, positions = random_tokens(1, 19), torch.cat([torch.arange(7), torch.arange(9, 21)])[None]
     assert_matches_eager("llama4_text", EXACT, lambda model: model(tokens, position_ids=positions, use_cache=False)[0])
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_left_padding_belongs_to_the_first_sample(name: str, traced: bool) -> None:
+    """The last padded position predicts that sample's first token, so a loss reads it."""
+    tokens, real = random_tokens(1, 22), padding_mask([19, 22], "left")[:1]
+    positions = torch.cat([torch.zeros(1, 3, dtype=torch.long), POSITIONS["position_ids"]], 1)
+
+    def run(model: Any, length: int) -> torch.Tensor:
+        torch.compiler.reset()
+        forward = torch.compile(model, fullgraph=True, backend="eager") if traced and length == 22 else model
+        logits = forward(tokens[:, :length], real[:, :length], positions[:, :length], use_cache=False).logits[:, :10]
+        return torch.cat([logits.flatten(), gradients(model, logits.square().mean())])
+
+    assert_matches_eager(name, EXACT, partial(run, length=22), partial(run, length=10))

@@ -60,7 +60,7 @@ def refuse_own_attention() -> None:
 def _refusal(subject: str) -> Unsupported:
     return Unsupported(
         f"{subject} does not use transformers' attention interface, so harken cannot serve it; "
-        'use attn_implementation="sdpa" or "eager"'
+        'use attn_implementation="eager", or "sdpa" if the model has it'
     )
 
 

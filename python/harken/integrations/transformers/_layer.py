@@ -130,10 +130,10 @@ def attention(
         if not is_biased and sight.mask is None and (given is None or sight.bounds is None):
             options["window_size"], form = sight.window, form if given is None else _cut_twice(given, form, size)
             if isinstance(form, Packing):
-                return finished(_attend.packed(q, k, v, form, options), empty)
+                return finished(_attend.packed(q, k, v, form, options), empty, mask)
             if isinstance(form, Span):
-                return finished(_attend.in_place(q, k, v, form, options), empty)
-            return finished(harken.flash_attn_func(q, k, v, **options), empty)
+                return finished(_attend.in_place(q, k, v, form, options), empty, mask)
+            return finished(harken.flash_attn_func(q, k, v, **options), empty, mask)
         masks, is_shifted = _tensors.from_layout(mask), mask.has_dropped_keys or sight.opens is not None
     else:
         config = getattr(module, "config", None)

@@ -28,7 +28,7 @@ class _Request(NamedTuple):
     pattern: Pattern
     padding: Tensor | None = None  # [B, kv_offset + Sk]
     values: Tensor | None = None  # Of a mask function that is not known.
-    own_keys: bool = True  # Whether the queries are among the keys, as they are not in cross attention.
+    own_keys: bool = True  # Whether each query has a key in its own slot.
     is_anchored: bool = False
     float_type: torch.dtype = torch.float32
     is_boolean: bool = False
@@ -68,6 +68,8 @@ def from_function(
     is_full = pattern is not None and pattern.window == FULL and pattern.blocks is None and pattern.chunks is None
     causal = allow_is_bidirectional_skip is None and not is_full
     own_keys = (causal or q_length == kv_length) and (spare is None or spare >= 0)
+    if pattern is not None and pattern.blocks is not None and padding is not None:
+        pattern = pattern._replace(blocks=_without_right_padding(*pattern.blocks, padding))
     values = None
     if pattern is None or not _has_runs(pattern, size, own_keys, use_vmap):
         options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
@@ -90,6 +92,14 @@ def from_keywords(size: Shape, window: Window, positions: object, device: torch.
     slots = torch.arange(keys - queries, keys, device=device)
     samples = _split(_Request(size, slots, 0, 0, Pattern(window)), positions) if keys >= queries else None
     return Layout(Sight(size, slots, window)) if samples is None else samples
+
+
+def _without_right_padding(band: Window, numbers: Tensor, padding: Tensor) -> tuple[Window, Tensor]:
+    """PaliGemma puts it in the prefix's block. That shows it no more keys than a band that reaches the first does."""
+    if 0 <= band[0] < padding.shape[1] - 1:
+        return band, numbers
+    is_inside = padding.flip(1).cumsum(1).flip(1) > 0
+    return band, numbers.where(pad(is_inside, (0, numbers.shape[1] - padding.shape[1])), -1)
 
 
 def _has_runs(pattern: Pattern, size: Shape, own_keys: bool, use_vmap: bool) -> bool:
@@ -124,7 +134,7 @@ def _split(request: _Request, positions: object) -> Layout | None:
 
 def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
     layout, (window, *rules) = _lay_out_keys(request, opens), request.pattern
-    if request.own_keys and request.values is None:  # A real query sees itself.
+    if request.own_keys and request.values is None:  # A query sees the key in its slot, if that is real.
         real = None if request.padding is None else request.padding[:, request.slots]
         if real is None or (not is_tracing(real) and real.all()):
             return layout
@@ -132,7 +142,8 @@ def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
     is_full = window == FULL and all(x is None for x in (*rules, request.values))
     if is_full and empty is not None and request.padding is not None:
         opened = _lay_out_keys(request._replace(padding=request.padding | empty[:, 0]), opens)
-    return replace(layout, empty=empty, opened=opened)
+    samples = None if opens is None or empty is None else runs(opens, layout.sight.place, request.size[2])
+    return replace(layout, empty=empty, opened=opened, samples=samples)
 
 
 def _lay_out_keys(request: _Request, opens: Tensor | None) -> Layout:

@@ -13,6 +13,7 @@ from transformers.utils.import_utils import is_tracing
 
 import harken
 from harken.integrations.transformers._calls import TAKES_MASK
+from harken.integrations.transformers._layout import Layout
 from harken.integrations.transformers._sight import Sight
 from harken.integrations.transformers._tensors import Masks
 
@@ -60,40 +61,51 @@ def level(empty: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Ten
 def fill(out: Tensor, empty: Tensor, qkv: Qkv, bias: Tensor | None, mask: object, options: dict[str, Any]) -> Tensor:
     """For any queries. `bias` and `mask` are as the layer was given them."""
     (q, k, v), empty = qkv, empty.to(out.device)
+    samples = mask.samples.to(out.device) if isinstance(mask, Layout) and mask.samples is not None else None
     additive = mask.to(out.device) if isinstance(mask, Tensor) and mask.is_floating_point() else None
     # Kosmos-2 adds two masks, and a key that both hide has no weight beside one that only one does.
     level_keys = None if additive is None else additive == additive.detach().amax(-1, keepdim=True)
 
     def among(queries: Tensor) -> dict[str, Any]:
         """The others cost no work."""
-        ranges = pad(queries.any(2, keepdim=True) * k.shape[1], (1, 0))
+        chosen = queries.any(2, keepdim=True)
+        ranges = pad(chosen * k.shape[1], (1, 0)) if samples is None else chosen * samples
         return {"key_ranges": ranges, "deterministic": options["deterministic"], "invariance": options["invariance"]}
 
     # The mean of the values, by a kernel whose bits do not depend on the batch.
-    queries = empty.any(1, keepdim=True) if level_keys is None else empty
+    is_one_mean = level_keys is None and samples is None
+    queries = empty.any(1, keepdim=True) if is_one_mean else empty
     zeros = v.new_zeros(v.shape[0], queries.shape[1], q.shape[2], v.shape[3])
     rows: Tensor = harken.flash_attn_func(zeros, v.detach(), v, attn_mask=level_keys, **among(queries))
     biases = [x.to(q.device) for x in (bias, additive) if x is not None and x.requires_grad]
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or biases):
         dtype = torch.bfloat16 if q.dtype == torch.float16 else q.dtype  # For its range.
-        options = {name: options[name] for name in ("softmax_scale", "softcap")} | among(empty.expand(*q.shape[:2], -1))
+        qkv, scale, softcap = (
+            (q.to(dtype), k.to(dtype), v.detach().to(dtype)),
+            options["softmax_scale"],
+            options["softcap"],
+        )
+        scale = k.shape[3] ** -0.5 if scale is None else scale
         with torch.autocast(q.device.type, enabled=False):
-            term = _first_order((q.to(dtype), k.to(dtype), v.detach().to(dtype)), biases, level_keys, options)
+            if is_one_mean and not biases and not softcap:
+                term = _bilinear_term(*qkv, scale)
+            else:
+                faint = {"softmax_scale": scale * _FAINT, "softcap": softcap * _FAINT}
+                term = _faint_term(qkv, biases, level_keys, faint | among(empty.expand(*q.shape[:2], -1)))
         rows = rows + _only_gradient(term).to(rows.dtype)
     return out.where(~empty[..., None], rows).contiguous()  # Some layers take a view of it.
 
 
-def _first_order(qkv: Qkv, biases: list[Tensor], level_keys: Tensor | None, options: dict[str, Any]) -> Any:
-    """Has the gradient of a level softmax's output."""
-    (q, k, v), scale, softcap = qkv, options["softmax_scale"], options["softcap"]
-    scale = k.shape[3] ** -0.5 if scale is None else scale
-    if not biases and not softcap and level_keys is None:  # The scores are bilinear, so this takes linear time.
-        slopes = torch.einsum("bjhd,bjhe->bhde", k, v - v.mean(1, keepdim=True)) * (scale / k.shape[1])
-        return torch.einsum("bihgd,bhde->bihge", torch.unflatten(q, 2, (k.shape[2], -1)), slopes).flatten(2, 3)
+def _bilinear_term(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Has the gradient of a level softmax's output, and takes linear time."""
+    slopes = torch.einsum("bjhd,bjhe->bhde", k, v - v.mean(1, keepdim=True)) * (scale / k.shape[1])
+    return torch.einsum("bihgd,bhde->bihge", torch.unflatten(q, 2, (k.shape[2], -1)), slopes).flatten(2, 3)
+
+
+def _faint_term(qkv: Qkv, biases: list[Tensor], level_keys: Tensor | None, options: dict[str, Any]) -> Any:
+    """The same for any scores and keys."""
     bias: Any = sum(_only_gradient(x.nan_to_num()).float() * _FAINT for x in biases) if biases else None
-    mask = Masks(level_keys).biased(bias).mask
-    faint = {"softmax_scale": scale * _FAINT, "softcap": softcap * _FAINT}
-    return harken.flash_attn_func(q, k, v, attn_mask=mask, **options | faint) / _FAINT
+    return harken.flash_attn_func(*qkv, attn_mask=Masks(level_keys).biased(bias).mask, **options) / _FAINT
 
 
 def _only_gradient(x: Tensor) -> Tensor:
