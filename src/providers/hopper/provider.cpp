@@ -48,6 +48,7 @@ bool suits_short(const Problem& problem, Mask mask, const ShortShape& shape, int
   Window window = problem.window;
   if (problem.key_ranges.given) window.right = 0;  // Most ranges are about causal.
   const int64_t tiles = item_cost(dense_sequence(problem, 0), window, kShortTileKeys);
+  if (mask == Mask::kTensorRows) return tiles <= kMostShortItemTiles;
   const bool has_whole_sectors = (problem.q.columns | problem.v.columns) % 16 == 0;
   return tiles <= kMostShortItemTiles &&
          (has_whole_sectors || items * tiles <= int64_t{kMostSlowShortTiles} * multiprocessors);

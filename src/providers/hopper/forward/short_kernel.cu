@@ -160,7 +160,8 @@ class ShortBlock {
     // A box must have a key. So rows that see nothing load the first, and take it for one before their ranges.
     Range keys = sight.any.empty() ? Range{1, 1} : sight.any;
     const int32_t first_tile = sight.any.begin / uint32_t{Config::kKeys};
-    if (!params_.problem.key_ranges.given) {  // The persistent kernel reads whole tiles, NaN included.
+    // Under a window alone the persistent kernel reads whole tiles, NaN included.
+    if (!Config::kStagesMask && !params_.problem.key_ranges.given) {
       const Range in_use = dense_sequence(params_.problem, sequence_).keys_in_use(params_.problem.window);
       keys = {larger(in_use.begin, first_tile * Config::kKeys), in_use.end};
     }
