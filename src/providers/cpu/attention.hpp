@@ -7,6 +7,7 @@
 
 #include "providers/cpu/decode.hpp"
 #include "providers/cpu/key_walk.hpp"
+#include "providers/cpu/staged_biases.hpp"
 #include "providers/cpu/stretch.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
@@ -36,13 +37,16 @@ class Attention {
         k_(problem.k, problem.k_table, unit, kQuadBytes / kSize),
         v_(problem.v, problem.v_table, unit, problem.has_qv() ? larger(kPanel, kQuadBytes / kSize) : kPanel),
         walk_(problem, unit),
-        prefetcher_(scratch),
+        prefetcher_(scratch.spans),
         stretch_(unit.stretch) {
     describe_rows(problem, dropout, unit, rows_);
     keys_ = walk_.start(rows_, stretch_ != nullptr ? stretch_->keys : kAllKeys);
   }
 
-  void attend() {
+  // `next` is the unit that this thread takes afterwards, and `biases` the source of the problem's. Either may be null.
+  void attend(const Unit* next, const StagedBiases* biases) {
+    next_ = next;
+    if (biases != nullptr) biases->redirect(rows_, unit_.rows());
     load_queries();
     if (stretch_ == nullptr) return finish(over_all_chunks());
     over_stretch([&](int32_t chunk) {
@@ -195,26 +199,33 @@ class Attention {
         }
       }
     }
-    // This tile's addresses are done with.
-    const TileKeys following = walk_.tile(start_ + kTileKeys);
-    const Range next = following.filled;
-    prefetcher_.clear();
-    if (!next.empty()) {
-      locate(following, next);
-      prefetcher_.push(k_, 1);
-      prefetcher_.push(v_, 1);
-      prefetcher_.allow(next.size() * (k_.row_bytes() + v_.row_bytes()));
-    }
-    const int32_t subtiles = divide_up(unit_.head_rows, kSubtileRows);
-    for (int32_t index = 0; index < subtiles; ++index) {
-      const int32_t first = index * kSubtileRows;
-      subtile(first, smaller(unit_.head_rows - first, kSubtileRows), partial, divide_up(next.size(), subtiles));
+    queue_following();
+    const int64_t ahead = prefetcher_.allowed();
+    for (int32_t first = 0; first < unit_.head_rows; first += kSubtileRows) {
+      const int32_t count = smaller(unit_.head_rows - first, kSubtileRows);
+      subtile(first, count, partial, divide_up<int64_t>(ahead * count, unit_.head_rows));
     }
   }
 
-  // Each block of rows skips the keys that none of them sees. Meanwhile `ahead` keys' worth of the next tile is
-  // prefetched.
-  void subtile(int32_t first, int32_t count, const Partial& partial, int32_t ahead) {
+  // Queues what is needed after this tile, whose addresses are done with. After the last tile come the next unit and
+  // `out`: a short unit would else spend a third of its time waiting for memory.
+  void queue_following() {
+    const auto queue_tile = [&](const Unit& unit, const TileKeys& tile) {
+      prefetcher_.push_tile(k_, unit, tile);
+      prefetcher_.push_tile(v_, unit, tile);
+    };
+    prefetcher_.clear();
+    if (start_ + kTileKeys < keys_.end) return queue_tile(unit_, walk_.tile(start_ + kTileKeys));
+    if (stretch_ != nullptr) return;
+    if (next_ != nullptr && !next_->narrow && next_->stretch == nullptr && !problem_.indexed()) {
+      queue_tile(*next_, first_tile(problem_, *next_));
+      prefetcher_.push_queries(problem_.q, problem_.q_dtype(), *next_, problem_.group_size());
+    }
+    prefetcher_.push_queries(problem_.out, problem_.dtype, unit_, problem_.group_size());
+  }
+
+  // Each block of rows skips the keys that none of them sees. Meanwhile `ahead` bytes are prefetched.
+  void subtile(int32_t first, int32_t count, const Partial& partial, int64_t ahead) {
     const Range panels = whole_panels(walk_.seen(first, count, tile_));
     if (panels.empty()) return;
     Range seen[kSubtileRows / kBlockRows], spans[kSubtileRows / kBlockRows];
@@ -229,8 +240,8 @@ class Attention {
 
     // With few rows, there are few blocks to spread the next tile's prefetches over.
     const int64_t blocks = divide_up(count, kBlockRows);
-    const int64_t k_share = divide_up(ahead * k_.row_bytes(), blocks * (panels.size() / kPanel));
-    const int64_t v_share = divide_up(ahead * v_.row_bytes(), blocks * (value_columns_ / kPanel));
+    const int64_t k_share = divide_up(ahead / 2, blocks * (panels.size() / kPanel));
+    const int64_t v_share = divide_up(ahead / 2, blocks * (value_columns_ / kPanel));
     MaskPrefetcher own_mask(problem_, unit_.sequence, rows_ + first, count, tile_);
     for (int32_t key = panels.begin; key < panels.end; key += kPanel) {
       for_each_block([&](int block, int32_t row, int32_t rows) {
@@ -350,10 +361,15 @@ class Attention {
   // pass covers all the rows, so that one row's reduction overlaps the next row's work.
   template <typename SpanOf>
   void weigh(int32_t first, int32_t count, SpanOf span_of, const Partial& partial) {
+    for (int32_t index = 0; problem_.softcap > 0 && index < count; ++index)
+      ScoreRow{scores_.row(index), span_of(index)}.cap(problem_.softcap);
+    for (int32_t index = 0; index < count; index += kBlockRows) {
+      add_biases(problem_, unit_.sequence, rows_ + first + index, smaller(count - index, kBlockRows), tile_,
+                 scores_.from(index), span_of(index));
+    }
     for (int32_t index = 0; index < count; ++index) {
       const ScoreRow scores{scores_.row(index), span_of(index)};
-      if (problem_.softcap > 0) scores.cap(problem_.softcap);
-      rows_[first + index].bias_and_hide(problem_, unit_.sequence, scores, tile_);
+      rows_[first + index].hide(problem_, unit_.sequence, scores, tile_);
       float& largest = partial.largest[first + index];
       const float earlier = largest;
       largest = scores.largest(earlier);
@@ -409,7 +425,7 @@ class Attention {
 
   // Whether the row's result is final.
   template <typename Out>
-  bool write_row(const QueryRow& row, const float* sums, float largest, float sum) const {
+  [[gnu::always_inline]] bool write_row(const QueryRow& row, const float* sums, float largest, float sum) const {
     float factor = 1;
     if (problem_.sinks.data != nullptr) {
       const float sink = head_value(problem_.sinks, unit_.sequence.index, row.head);
@@ -430,9 +446,16 @@ class Attention {
     const OutRow<Out> out = row.out_in<Out>(problem_, unit_.sequence);
     const int32_t columns = problem_.out.columns;
     Floats nan_unless_finite{};
-    for (int32_t column = 0; column < columns; column += kLanes) {
-      // Adding 0 gives a zero the same sign whichever hidden keys were skipped.
-      Floats mean = blind ? Floats{} : load(sums + column) * unscale * normaliser + 0.0F;
+    // Adding 0 gives a zero the same sign whichever hidden keys were skipped.
+    const auto mean_at = [&](int32_t column) { return load(sums + column) * unscale * normaliser + 0.0F; };
+    int32_t column = 0;
+    for (const int32_t plain = blind || weight_scale_ < 1 ? 0 : out.plain_columns(); column < plain; column += kLanes) {
+      const Floats mean = mean_at(column);
+      nan_unless_finite += mean * 0.0F;
+      out.write_plain(column, mean);
+    }
+    for (; column < columns; column += kLanes) {
+      Floats mean = blind ? Floats{} : mean_at(column);
       if (weight_scale_ < 1) {
         // A mean of the type's own values can pass its largest only by rounding, but a descaled one truly can.
         const Floats limit =
@@ -461,6 +484,7 @@ class Attention {
   KeyWalk walk_;
   Prefetcher prefetcher_;
   const Stretch* stretch_;
+  const Unit* next_ = nullptr;
   Range keys_;                // Those that some row sees, as the walk numbers them.
   int64_t start_ = 0;         // The current tile's first key, likewise.
   int64_t queued_tile_ = -1;  // The first key of the tile whose K the prefetcher has.
@@ -468,7 +492,9 @@ class Attention {
   float weight_scale_ = Type::kWeightScale;
   float factors_[kFewRows] = {};
   bool written_[kUnitRows] = {};
-  QueryRow rows_[kUnitRows];
+  union {  // Leaves them uninitialised: clearing all would cost a short unit as much as describing its own.
+    QueryRow rows_[kUnitRows];
+  };
 };
 
 }  // namespace harken::cpu::HARKEN_ISA

@@ -38,14 +38,14 @@ void backward(const Problem& problem, const Dropout& dropout, const Gradients& g
 
   for (int32_t page = 0; dmask.data != nullptr && page < dmask.pages; ++page)
     clear_rows(dmask, HARKEN_FLOAT32, page, {0, dmask.rows});
-  const int64_t tasks = std::ssize(schedule.tasks) / schedule.chain,
-                sinks = gradients.dsink != nullptr ? problem.q.heads : 0;
+  const int64_t tasks = std::ssize(schedule.chains) - 1, sinks = gradients.dsink != nullptr ? problem.q.heads : 0;
   parallel_for(tasks + sinks, schedule.threads, interrupt, [&](int64_t task, int thread) {
     if (task < tasks) {
       auto* sums = reinterpret_cast<float*>(key_sums.get() + lines * thread);
-      for (int64_t link = task * schedule.chain; link < (task + 1) * schedule.chain && !interrupt.is_requested();
-           ++link) {
-        kernel.differentiate(problem, dropout, gradients, schedule.tasks[link], scratch[thread], sums);
+      const int64_t end = schedule.chains[task + 1];
+      for (int64_t link = schedule.chains[task]; link < end && !interrupt.is_requested(); ++link) {
+        const GradientTask* next = link + 1 < end ? &schedule.tasks[link + 1] : nullptr;
+        kernel.differentiate(problem, dropout, gradients, schedule.tasks[link], next, scratch[thread], sums);
       }
       return;
     }

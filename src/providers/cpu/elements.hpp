@@ -191,9 +191,18 @@ class RowView {
     }
   }
 
+  // So many lie in whole vectors, which the next two take without a check.
+  int32_t plain_columns() const { return stride_ == 1 ? size_ / kLanes * kLanes : 0; }
+  Floats read_plain(int32_t column) const { return load_as<Type>(data_ + column); }
+  void write_plain(int32_t column, Floats values) const {
+    const Packed packed = Type::encode(values);
+    std::memcpy(data_ + column, &packed, sizeof(packed));
+  }
+
   void prefetch() const {
     if (stride_ != 1) return;
     for (int32_t column = 0; column < size_; column += kLineBytes / sizeof(Bits)) __builtin_prefetch(data_ + column);
+    asm volatile("");  // Else GCC finds that the function has no effect, and drops its calls.
   }
 
   void copy(const RowView& from) const {
@@ -236,6 +245,9 @@ class OutRow {
     const Bytes bytes = __builtin_convertvector(remainder_on_top(Words(values), Type::kWindow) >> 24, Bytes);
     copy_lanes(remainder_ + column, &bytes, column);
   }
+
+  int32_t plain_columns() const { return remainder_ == nullptr ? rounded_.plain_columns() : 0; }
+  void write_plain(int32_t column, Floats values) const { rounded_.write_plain(column, values); }
 
  private:
   void copy_lanes(void* to, const void* from, int32_t column) const {

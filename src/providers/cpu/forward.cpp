@@ -48,13 +48,21 @@ void attend(const Problem& problem, const Dropout& dropout, const Kernel& kernel
   const auto problem_of = [&](const Unit& unit) -> const Problem& {
     return unit.stretch != nullptr && unit.stretch->count > 1 ? unmasked : problem;
   };
-  // Chunks come last: they are short, and level the end.
-  parallel_for(schedule.units() + schedule.chunk_tasks(), schedule.threads(), interrupt, [&](int64_t task, int thread) {
-    if (task < schedule.units()) {
-      const Unit unit = schedule.unit(task);
-      return kernel.attend(problem_of(unit), dropout, unit, scratch[thread]);
+  const auto attend_units = [&](int64_t first, int64_t end, Scratch& memory) {
+    Unit next = schedule.unit(first);
+    for (int64_t index = first + 1; index <= end; ++index) {
+      const Unit unit = next;
+      if (index < end) next = schedule.unit(index);
+      kernel.attend(problem_of(unit), dropout, unit, index < end ? &next : nullptr, memory);
+      if (index < end && interrupt.is_requested()) return;
     }
-    const int64_t chunk_task = task - schedule.units();
+  };
+  // Chunks come last: they are short, and level the end.
+  const int64_t unit_tasks = schedule.unit_tasks();
+  parallel_for(unit_tasks + schedule.chunk_tasks(), schedule.threads(), interrupt, [&](int64_t task, int thread) {
+    if (task < unit_tasks)
+      return attend_units(schedule.first_unit(task), schedule.first_unit(task + 1), scratch[thread]);
+    const int64_t chunk_task = task - unit_tasks;
     const SplitUnit& split = schedule.owner_of(chunk_task);
     const int32_t chunk =
         split.chunks.size() - 1 - static_cast<int32_t>(chunk_task - split.first_task);  // Widest first.

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "providers/cpu/key_walk.hpp"
+#include "providers/cpu/prefetcher.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
@@ -65,15 +66,17 @@ class Backward {
         dv_{dk_.row(task.wants_dkv ? task.keys.size() : 0), padded_columns(problem.v.columns)},
         k_(problem.k, problem.k_table, unit_, kPanel),
         v_(problem.v, problem.v_table, unit_, kQuadBytes / sizeof(typename Type::Bits)),
-        walk_(problem, unit_) {}
+        walk_(problem, unit_),
+        prefetcher_(scratch.spans) {}
 
-  void run() {
+  // `next` is null, or the task that this thread takes afterwards.
+  void run(const GradientTask* next) {
     if (task_.wants_dkv) std::memset(dk_.data, 0, key_sum_floats(problem_, task_.keys.size()) * sizeof(float));
     const int64_t run = run_rows(problem_, task_.sequence);
     for (unit_.first_row = task_.first_row; unit_.first_row < task_.end_row; unit_.first_row += unit_.head_rows) {
       const int64_t rows_left = smaller(task_.end_row - unit_.first_row, run - unit_.first_row % run);
       unit_.head_rows = static_cast<int32_t>(smaller<int64_t>(rows_left, kGradientRows));
-      run_unit();
+      run_unit(next);
       if (scratch_.interrupt->is_requested()) return;
     }
     if (!task_.wants_dkv) return;
@@ -116,10 +119,13 @@ class Backward {
 
   // Adding 0 gives a zero one sign, whatever the factor's.
   static void write(const float* sums, float factor, RowView<Type> to, int32_t columns) {
-    for (int32_t column = 0; column < columns; column += kLanes) to.write(column, load(sums + column) * factor + 0.0F);
+    const auto scaled = [=](int32_t column) { return load(sums + column) * factor + 0.0F; };
+    int32_t column = 0;
+    for (; column < to.plain_columns(); column += kLanes) to.write_plain(column, scaled(column));
+    for (; column < columns; column += kLanes) to.write(column, scaled(column));
   }
 
-  void run_unit() {
+  void run_unit(const GradientTask* next) {
     describe_rows(problem_, dropout_, unit_, rows_);
     const Range keys = walk_.start(rows_, task_.keys);
     if (task_.wants_dq) std::memset(dq_.data, 0, unit_.head_rows * dq_.stride * sizeof(float));
@@ -131,6 +137,8 @@ class Backward {
         const Range seen = walk_.survey(tile_);
         if (seen.empty()) continue;
         load_tile(seen);
+        if (start_ + kTileKeys >= keys.end && unit_.first_row + unit_.head_rows == task_.end_row)
+          queue_following(seen, next);
         for (int32_t first = 0; first < unit_.head_rows; first += kGradientSubtileRows) {
           subtile(first, smaller(unit_.head_rows - first, kGradientSubtileRows));
         }
@@ -141,6 +149,28 @@ class Backward {
       write(dq_.row(row), problem_.scale, rows_[row].template in<Type>(gradients_.dq, task_.sequence),
             problem_.q.columns);
     }
+  }
+
+  // During a task's last tile, asks for what the next task begins with, and for the places of this one's results.
+  void queue_following(Range keys, const GradientTask* next) {
+    const int32_t group = problem_.group_size();
+    if (next != nullptr && next->end_row > next->first_row && !problem_.indexed()) {
+      const auto rows = static_cast<int32_t>(smaller<int64_t>(next->end_row - next->first_row, kGradientRows));
+      const Unit unit{next->sequence, {next->kv_head, next->kv_head + 1}, next->first_row, rows};
+      const TileKeys tile = first_tile(problem_, unit);
+      prefetcher_.push_tile(k_, unit, tile);
+      prefetcher_.push_tile(v_, unit, tile);
+      for (const Rows* tensor : {&problem_.q, &problem_.out, &gradients_.dout})
+        prefetcher_.push_queries(*tensor, problem_.dtype, unit, group);
+    }
+    if (task_.wants_dq) prefetcher_.push_queries(gradients_.dq, problem_.dtype, unit_, group);
+    if (task_.wants_dkv) {
+      for (const Rows* tensor : {&gradients_.dk, &gradients_.dv})
+        prefetcher_.push_keys(*tensor, problem_.dtype, unit_, task_.keys);
+    }
+    // Four of the five products ask, and each has about so many register blocks.
+    const int64_t blocks = int64_t{divide_up(unit_.head_rows, kBlockRows)} * divide_up(keys.size(), kPanel);
+    bytes_of_a_block_ = divide_up(prefetcher_.allowed(), larger<int64_t>(4 * blocks, 1));
   }
 
   void load_rows() {
@@ -227,11 +257,12 @@ class Backward {
     }
   }
 
-  static void score(const Subtile& subtile, int32_t key, const Operands& left, const float* panel, float scale,
-                    Matrix to, MaskPrefetcher& own_mask) {
+  void score(const Subtile& subtile, int32_t key, const Operands& left, const float* panel, float scale, Matrix to,
+             MaskPrefetcher& own_mask) {
     subtile.for_each_block([&](int block, int32_t row, int32_t rows) {
       if (!subtile.spans[block].contains(key)) return;
       own_mask();
+      prefetcher_.ask_far(bytes_of_a_block_);
       with_rows(rows, [&]<int kRows>() {
         score_block<Type, kRows>(left.rows.from(subtile.first + row), panel, divide_up(left.columns, kTerms), scale,
                                  to.from(row, key), Idle{});
@@ -258,7 +289,8 @@ class Backward {
       }
       delta = 0;
     }
-    row.bias_and_hide(problem_, task_.sequence, scores, tile_);
+    add_biases(problem_, task_.sequence, &row, 1, tile_, weights_.from(band_row), span);
+    row.hide(problem_, task_.sequence, scores, tile_);
     for (int32_t key = span.begin; key < span.end; key += kLanes) {
       const Floats weights = weights_of(load(scores.scores + key), lse);
       store(scores.scores + key, weights);
@@ -286,7 +318,7 @@ class Backward {
   }
 
   // sums += leftᵀ · right, for some keys of one panel.
-  void add_to_keys(const Subtile& subtile, Range keys, Matrix left, const Operands& right, Matrix sums) const {
+  void add_to_keys(const Subtile& subtile, Range keys, Matrix left, const Operands& right, Matrix sums) {
     Range rows{subtile.count, 0};
     subtile.for_each_block([&](int block, int32_t row, int32_t count) {
       if (subtile.spans[block].contains(keys.begin)) rows = {smaller(rows.begin, row), row + count};
@@ -312,6 +344,7 @@ class Backward {
     if (listed) std::memset(to.data, 0, keys.size() * to.stride * sizeof(float));
     for (int32_t column = 0; column < right.columns; column += kPanel) {
       for (int32_t key = keys.begin; key < keys.end; key += kBlockRows) {
+        prefetcher_.ask_far(bytes_of_a_block_);
         with_rows(keys.end - key, [&]<int kRows>() {
           add_block<Type, kRows>(by_key.from(key - panel, steps.begin),
                                  right.panel(column, subtile.first / kTerms + steps.begin), steps.size(),
@@ -338,7 +371,9 @@ class Backward {
   const Matrix dq_, dk_, dv_;
   TileRows<Type> k_, v_;
   KeyWalk walk_;
-  int64_t start_ = 0;  // The current tile's first key, as the walk numbers them.
+  Prefetcher prefetcher_;
+  int64_t bytes_of_a_block_ = 0;  // That each register block prefetches.
+  int64_t start_ = 0;             // The current tile's first key, as the walk numbers them.
   TileKeys tile_{};
   QueryRow rows_[kGradientRows];
   RowTerms terms_[kGradientRows] = {};

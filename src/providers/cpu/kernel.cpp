@@ -16,8 +16,13 @@ void with_key_type(const Problem& problem, Body body) {
   with_type(problem.dtype, body);
 }
 
-void attend(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch) {
-  with_key_type(problem, [&]<typename Type>(Type) { Attention<Type>(problem, dropout, unit, scratch).attend(); });
+void attend(const Problem& problem, const Dropout& dropout, const Unit& unit, const Unit* next, Scratch& scratch) {
+  const auto attend_with = [&](const Problem& own, const StagedBiases* biases) {
+    with_key_type(own, [&]<typename Type>(Type) { Attention<Type>(own, dropout, unit, scratch).attend(next, biases); });
+  };
+  if (unit.staged_heads.empty()) return attend_with(problem, nullptr);
+  const StagedBiases biases(problem, unit, scratch);
+  attend_with(biases.problem(), &biases);
 }
 
 void attend_chunk(const Problem& problem, const Dropout& dropout, const Unit& unit, int32_t chunk, Scratch& scratch,
@@ -38,9 +43,10 @@ void signed_weights(const Problem& problem, const Dropout& dropout, const Unit& 
 }
 
 void differentiate(const Problem& problem, const Dropout& dropout, const Gradients& gradients, const GradientTask& task,
-                   GradientScratch& scratch, float* key_sums) {
-  with_type(problem.dtype,
-            [&]<typename Type>(Type) { Backward<Type>(problem, dropout, gradients, task, scratch, key_sums).run(); });
+                   const GradientTask* next, GradientScratch& scratch, float* key_sums) {
+  with_type(problem.dtype, [&]<typename Type>(Type) {
+    Backward<Type>(problem, dropout, gradients, task, scratch, key_sums).run(next);
+  });
 }
 
 double dsink(const Problem& problem, const Gradients& gradients, const Sequence& sequence, int32_t head) {

@@ -13,7 +13,8 @@ namespace harken::cpu {
 // Plain pointers: a base class's inline code could be compiled with instructions that the CPU lacks.
 struct Kernel {
   // Writes a unit's out and lse.
-  void (*attend)(const Problem& problem, const Dropout& dropout, const Unit& unit, Scratch& scratch);
+  // `next` is null, or the unit that the same thread takes afterwards.
+  void (*attend)(const Problem& problem, const Dropout& dropout, const Unit& unit, const Unit* next, Scratch& scratch);
   // The same in two steps. Each chunk of the keys in use fills partial_floats() floats, and these lie end to end.
   void (*attend_chunk)(const Problem& problem, const Dropout& dropout, const Unit& unit, int32_t chunk,
                        Scratch& scratch, float* partial);
@@ -23,9 +24,9 @@ struct Kernel {
   void (*write_signed_weights)(const Problem& problem, const Dropout& dropout, const Unit& unit);
 
   // Writes a task's share of the gradients. `key_sums` has key_sum_floats() floats for the keys whose gradients it
-  // wants.
+  // wants. `next` is as for attend.
   void (*differentiate)(const Problem& problem, const Dropout& dropout, const Gradients& gradients,
-                        const GradientTask& task, GradientScratch& scratch, float* key_sums);
+                        const GradientTask& task, const GradientTask* next, GradientScratch& scratch, float* key_sums);
   double (*sink_gradient)(const Problem& problem, const Gradients& gradients, const Sequence& sequence, int32_t head);
 
   // Provider's operations of these names.

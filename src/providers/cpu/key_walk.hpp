@@ -15,6 +15,15 @@ namespace harken::cpu::HARKEN_ISA {
 
 inline constexpr Range kAllKeys{0, INT32_MAX};
 
+// Roughly, for prefetching. The unit has no list.
+[[gnu::noinline, gnu::flatten]] inline TileKeys first_tile(const Problem& problem, const Unit& unit) {
+  const Range queries = unit.queries(problem.group_size());
+  const Range keys =
+      hull(visible_keys(problem, unit.sequence, queries.begin), visible_keys(problem, unit.sequence, queries.end - 1));
+  const int32_t start = round_down(keys.begin, kTileKeys);
+  return {start, nullptr, nullptr, within_tile(keys, start)};
+}
+
 // What is out of line is flattened, so that this instruction set's object holds no copy of the core's readers for the
 // linker to share.
 class KeyWalk {
@@ -25,7 +34,7 @@ class KeyWalk {
   // `wanted`. With a list, the rows' `visible` become such numbers too.
   Range start(QueryRow* rows, Range wanted = kAllKeys) {
     rows_ = rows;
-    wanted_ = intersection(is_band_ ? seen_by(rows, unit_.head_rows) : apply_ranges(rows), wanted);
+    wanted_ = intersection(problem_.key_ranges.given ? apply_ranges(rows) : seen_by(rows, unit_.head_rows), wanted);
     if (!problem_.indexed()) return numbers_ = wanted_;
     rewind();
     numbers_ = {0, wanted_.empty()               ? 0
@@ -75,8 +84,9 @@ class KeyWalk {
         const Range keys = intersection(within_tile(row.visible, tile.start), tile.filled);
         if (keys.empty() || (seen.begin <= keys.begin && keys.end <= seen.end)) continue;
         seen = hull(seen, problem_.attn_mask.given()
-                              ? without_hidden_panels(problem_, unit_.sequence, row.query, row.head, tile, keys)
+                              ? without_hidden_panels(problem_, unit_.sequence, row.biases, tile, keys)
                               : keys);
+        if (seen.size() == tile.filled.size()) break;
       }
       blocks_[first / kBlockRows] = {static_cast<uint8_t>(seen.begin), static_cast<uint8_t>(seen.end)};
     }

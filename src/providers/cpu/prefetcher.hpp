@@ -22,7 +22,7 @@ inline constexpr int kRunKeys = smaller(kPanel, 16);
 // A queue of the memory that is about to be read. It holds up to two tiles of K or V.
 class Prefetcher {
  public:
-  explicit Prefetcher(Scratch& scratch) : spans_(scratch.spans) {}
+  explicit Prefetcher(Span* spans) : spans_(spans) {}
 
   void clear() {
     touched_ = next_ = newest_ = end_ = spans_;
@@ -50,8 +50,34 @@ class Prefetcher {
     }
   }
 
+  // These three are for one KV head, and allow all that they queue. The first takes a tile of any unit.
+  template <typename Type>
+  void push_tile(TileRows<Type>& rows, const Unit& unit, const TileKeys& tile) {
+    if (tile.filled.empty()) return;
+    rows.locate(unit, tile, tile.filled);
+    push(rows, 1);
+    allow(tile.filled.size() * rows.row_bytes());
+  }
+
+  // A unit's first rows in a tensor like q. They join the last tile.
+  [[gnu::noinline, gnu::flatten]] void push_queries(const Rows& tensor, harken_dtype dtype, const Unit& unit,
+                                                    int32_t group) {
+    const Sequence& sequence = unit.sequence;
+    const int64_t first =
+        tensor.offset(sequence.q_page, sequence.q_begin + unit.first_row / group, int64_t{unit.kv_heads.begin} * group);
+    append_rows(tensor, dtype, first, unit.head_rows, unit.first_row % group, group);
+  }
+
+  // Likewise, the first of some keys in a tensor like k that has no pages.
+  [[gnu::noinline, gnu::flatten]] void push_keys(const Rows& tensor, harken_dtype dtype, const Unit& unit, Range keys) {
+    const Sequence& sequence = unit.sequence;
+    append_rows(tensor, dtype, tensor.offset(sequence.k_page, sequence.k_begin + keys.begin, unit.kv_heads.begin),
+                keys.size(), 0, 1);
+  }
+
   // Lets so many more bytes of the queue be asked for.
   void allow(int64_t bytes) { allowed_ += bytes; }
+  int64_t allowed() const { return allowed_; }
 
   // Whether anything was left to ask for. `bytes` is a constant.
   template <int kLocality = kDecodeLocality>
@@ -65,7 +91,8 @@ class Prefetcher {
 
   // For rows that are a whole tile's work away.
   void ask_far(int64_t bytes) {
-    while (bytes > 0 && ask<kToSecondLevel>(kBurstBytes)) bytes -= kBurstBytes;
+    constexpr int64_t kStep = 2 * kLineBytes;  // A whole burst would overshoot a short row.
+    while (bytes > 0 && ask<kToSecondLevel>(kStep)) bytes -= kStep;
   }
 
   // A burst for the caller to ask for. If none is left it is memory that is in cache, which spares the caller a branch.
@@ -118,6 +145,20 @@ class Prefetcher {
                    static_cast<int32_t>(smaller<int64_t>(joined - byte, Span::kMostBytes))};
       }
     }
+  }
+
+  // `group` heads of one token after another. More rows than a tile has keys would crowd the cache.
+  void append_rows(const Rows& tensor, harken_dtype dtype, int64_t token, int32_t count, int64_t head, int32_t group) {
+    if (tensor.column_stride != 1) return;
+    const auto* data = static_cast<const std::byte*>(tensor.data);
+    const int64_t size = dtype_bytes(dtype), bytes = tensor.columns * size;
+    count = smaller(count, kTileKeys);
+    for (int32_t row = 0; row < count; ++row) {
+      end_[row] = {data + (token + head * tensor.head_stride) * size, static_cast<int32_t>(bytes)};
+      if (++head == group) head = 0, token += tensor.row_stride;
+    }
+    end_ += count;
+    allow(count * bytes);
   }
 
   [[gnu::always_inline]] bool has_more() {

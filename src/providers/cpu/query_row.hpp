@@ -16,6 +16,7 @@ struct QueryRow {
   float scale;  // On the product of load_query's operands with the stored keys.
   float slope;
   RowMask mask;
+  int64_t biases;        // Its row of attn_mask, as TileBiases names it.
   const Member* member;  // Null unless its unit has a stretch.
 
   template <typename Type>
@@ -31,11 +32,9 @@ struct QueryRow {
     return static_cast<float*>(tensor.data)[tensor.offset(sequence.q_page, sequence.q_begin + query, head)];
   }
 
-  // The steps after the softcap.
-  void bias_and_hide(const Problem& problem, const Sequence& sequence, ScoreRow scores, const TileKeys& tile) const {
+  // The step after add_biases.
+  void hide(const Problem& problem, const Sequence& sequence, ScoreRow scores, const TileKeys& tile) const {
     const int64_t start = tile.start;
-    if (problem.alibi_slopes.data != nullptr) scores.add_alibi(slope, tile, position);
-    if (problem.attn_mask.given() && !scores.span.empty()) add_attn_mask(problem, sequence, query, head, tile, scores);
     if (tile.named != nullptr) return hide_in_blocks(problem, sequence, scores, tile);
     if (visible.begin > start || visible.end < start + kTileKeys) scores.hide_all_but(within_tile(visible, start));
   }
@@ -46,33 +45,60 @@ struct QueryRow {
   }
 };
 
-// Asks for some rows' part of attn_mask while their scores are computed: a few rows before each register block.
+[[gnu::noinline, gnu::flatten]] inline void add_attn_mask(const Problem& problem, const Sequence& sequence,
+                                                          const QueryRow* rows, int32_t count, const TileKeys& tile,
+                                                          Matrix scores, Range span) {
+  with_biases(problem, sequence, tile, [&](const auto& biases) {
+    for (int32_t row = 0; row < count; ++row) biases.add_to(rows[row].biases, {scores.row(row), span});
+  });
+}
+
+// The step after the softcap, for some rows that have the same span.
+inline void add_biases(const Problem& problem, const Sequence& sequence, const QueryRow* rows, int32_t count,
+                       const TileKeys& tile, Matrix scores, Range span) {
+  for (int32_t row = 0; problem.alibi_slopes.data != nullptr && row < count; ++row) {
+    ScoreRow{scores.row(row), span}.add_alibi(rows[row].slope, tile, rows[row].position);
+  }
+  if (problem.attn_mask.given() && !span.empty()) add_attn_mask(problem, sequence, rows, count, tile, scores, span);
+}
+
+// Asks for some rows' part of attn_mask while their scores are computed: a few rows before each register block. They
+// lie too far apart for the CPU to foresee them.
 class MaskPrefetcher {
  public:
-  MaskPrefetcher(const Problem& problem, const Sequence& sequence, const QueryRow* rows, int32_t count,
-                 const TileKeys& tile)
-      : problem_(problem),
-        sequence_(sequence),
-        tile_(tile),
-        next_(rows),
-        end_(problem.attn_mask.given() ? rows + count : rows) {}
+  [[gnu::flatten]] MaskPrefetcher(const Problem& problem, const Sequence& sequence, const QueryRow* rows, int32_t count,
+                                  const TileKeys& tile)
+      : next_(rows), end_(rows) {
+    if (!problem.attn_mask.given() || tile.listed != nullptr) return;
+    const Range keys = intersection(within_tile(AttnMaskRow::keys_of(problem, sequence), tile.start), tile.filled);
+    data_ = static_cast<const std::byte*>(problem.attn_mask.values.data);
+    size_ = dtype_bytes(problem.attn_mask.dtype);
+    const int64_t step = problem.attn_mask.values.column_stride * size_;
+    if (keys.empty() || step <= 0 || step > kLineBytes) return;
+    first_ = (tile.start + keys.begin) * step;
+    bytes_ = keys.size() * step;
+    end_ += count;
+  }
 
   void operator()() {
     for (int row = 0; row < divide_up(kBlockRows * kPanel, kTileKeys) && next_ != end_; ++row, ++next_) {
-      prefetch_attn_mask(problem_, sequence_, next_->query, next_->head, tile_);
+      const std::byte* first = data_ + (next_->biases * size_ + first_);
+      for (int64_t at = 0; at < bytes_; at += kLineBytes) __builtin_prefetch(first + at, 0, 2);
     }
   }
 
  private:
-  const Problem& problem_;
-  const Sequence& sequence_;
-  const TileKeys& tile_;
   const QueryRow* next_;
   const QueryRow* end_;
+  const std::byte* data_ = nullptr;
+  int64_t size_ = 0;   // Of an element.
+  int64_t first_ = 0;  // In bytes, from a row's key 0.
+  int64_t bytes_ = 0;
 };
 
 // Fills unit.rows() of them.
-inline void describe_rows(const Problem& problem, const Dropout& dropout, const Unit& unit, QueryRow* row) {
+[[gnu::noinline, gnu::flatten]] inline void describe_rows(const Problem& problem, const Dropout& dropout,
+                                                          const Unit& unit, QueryRow* row) {
   const int32_t group = problem.group_size();
   for (int32_t kv_head = unit.kv_heads.begin; kv_head < unit.kv_heads.end; ++kv_head) {
     const Member* member = unit.stretch != nullptr ? unit.stretch->members : nullptr;
@@ -89,6 +115,9 @@ inline void describe_rows(const Problem& problem, const Dropout& dropout, const 
                 problem.shared_score_scale(sequence.index, kv_head),
                 problem.alibi_slopes.data != nullptr ? head_value(problem.alibi_slopes, sequence.index, head) : 0,
                 dropout.active() ? RowMask(dropout, sequence.index, head, query) : RowMask(),
+                problem.attn_mask.given()
+                    ? AttnMaskRow(problem, problem.attn_mask.values, sequence, query, head).offset(0)
+                    : 0,
                 member};
       if (++in_group == group) in_group = 0, ++query;
     }
@@ -104,7 +133,11 @@ inline Range seen_by(const QueryRow* first, int32_t count) {
 // Converts a row of q or of dout into the left operands of a product that sums over its columns.
 template <typename Type>
 inline void load_operands(RowView<Type> row, int32_t columns, float* operands) {
-  for (int32_t column = 0; column < columns; column += kLanes * Type::kStepTerms) {
+  int32_t column = 0;
+  if constexpr (Type::kStepTerms == 1) {
+    for (; column < row.plain_columns(); column += kLanes) store(operands + column, row.read_plain(column));
+  }
+  for (; column < columns; column += kLanes * Type::kStepTerms) {
     if constexpr (Type::kStepTerms == 2) {
       store(operands + column / 2, Type::pair_up(row.read(column), row.read(column + kLanes)));
     } else {
@@ -115,7 +148,8 @@ inline void load_operands(RowView<Type> row, int32_t columns, float* operands) {
 
 // The left operands of a score: the steps of q, and then those of qv.
 template <typename Type>
-inline void load_query(const Problem& problem, const Sequence& sequence, const QueryRow& row, float* operands) {
+[[gnu::always_inline]] inline void load_query(const Problem& problem, const Sequence& sequence, const QueryRow& row,
+                                              float* operands) {
   load_operands(row.in<Type>(problem.q, sequence), problem.q.columns, operands);
   if (!problem.has_qv()) return;
   float* qv = operands + divide_up(problem.q.columns, Type::kStepTerms);

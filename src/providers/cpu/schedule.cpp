@@ -38,6 +38,32 @@ Range numbers_in_use(const Problem& problem, const Sequence& sequence) {
   return is_band(problem) ? sequence.keys_in_use(problem.window) : keys_seen_by(problem, sequence, {0, sequence.q_len});
 }
 
+// Joins neighbouring pieces of work into chains, in which each piece can prefetch the next. A chain takes a fixed part
+// of the work that is left, so the last ones are single pieces, which level the end.
+class Chains {
+ public:
+  Chains(double total, int threads) : left_(total), threads_(threads) {}
+
+  // Adds a piece, and returns whether it begins a chain.
+  bool begins_with(double cost) {
+    const bool begins = cost > room_;
+    if (begins) room_ = threads_ == 1 ? INFINITY : left_ / (threads_ * kTasksPerThread);
+    room_ -= cost, left_ -= cost;
+    return begins;
+  }
+
+ private:
+  double left_;
+  double room_ = -1;
+  int threads_;
+};
+
+// Whether the heads of a bias are neighbours, and enough to be read by quads.
+bool has_heads_innermost(const AttnMask& mask) {
+  return mask.is_bias() && mask.values.head_stride == 1 && mask.values.column_stride > 1 &&
+         int64_t{mask.values.heads} * dtype_bytes(mask.dtype) >= kQuadBytes;
+}
+
 GradientTask whole_head(const Problem& problem, const Sequence& sequence, int32_t kv_head) {
   return {sequence, kv_head, 0, int64_t{sequence.q_len} * problem.group_size(), {0, sequence.k_len}};
 }
@@ -88,6 +114,7 @@ GradientSchedule schedule_gradients(const Problem& problem, int available_thread
   const double share = total / schedule.threads;
   std::priority_queue loads(std::greater{}, std::vector<double>(schedule.threads));
   std::vector<GradientTask> parts;
+  Chains chains(total, schedule.threads);
   for (const auto& [cost, sequence] : costs) {
     for (int32_t head = 0; head < problem.k.heads; ++head) {
       const GradientTask whole = whole_head(problem, sequence, head);
@@ -98,10 +125,15 @@ GradientSchedule schedule_gradients(const Problem& problem, int available_thread
       }
       loads.pop();
       loads.push(end);
+      if (chains.begins_with(cost)) schedule.chains.push_back(std::ssize(schedule.tasks));
       schedule.tasks.push_back(whole);
     }
   }
-  schedule.tasks.insert(schedule.tasks.end(), parts.begin(), parts.end());
+  for (const GradientTask& part : parts) {
+    schedule.chains.push_back(std::ssize(schedule.tasks));
+    schedule.tasks.push_back(part);
+  }
+  schedule.chains.push_back(std::ssize(schedule.tasks));
   for (const GradientTask& task : schedule.tasks) {
     if (task.wants_dkv) schedule.most_keys = larger(schedule.most_keys, task.keys.size());
   }
@@ -114,8 +146,9 @@ GradientSchedule schedule_mask_gradients(const Problem& problem, int available_t
   const int64_t sequences = problem.sequences, heads = problem.k.heads;
   const bool sequences_share = !problem.packed() && mask.pages == 1, heads_share = mask.heads == 1;
   GradientSchedule schedule;
-  schedule.chain = larger<int64_t>((sequences_share ? sequences : 1) * (heads_share ? heads : 1), 1);
-  schedule.threads = static_cast<int>(clamped<int64_t>(sequences * heads / schedule.chain, 1, available_threads));
+  const auto chain = larger<int64_t>((sequences_share ? sequences : 1) * (heads_share ? heads : 1), 1);
+  schedule.threads = static_cast<int>(clamped<int64_t>(sequences * heads / chain, 1, available_threads));
+  for (int64_t task = 0; task <= sequences * heads; task += chain) schedule.chains.push_back(task);
   for (int64_t task = 0; task < sequences * heads; ++task) {
     const auto index = static_cast<int32_t>(sequences_share ? task % sequences : task / heads);
     const auto head = static_cast<int32_t>(sequences_share ? task / sequences : task % heads);
@@ -156,6 +189,22 @@ void Schedule::plan(const std::vector<Cut>& uncut, int available_threads) {
     cut.first_unit = units_;
     units_ += units_of(cut);
   }
+  form_tasks();
+}
+
+// Units that share staged biases must be in one task.
+void Schedule::form_tasks() {
+  double total = 0;
+  for (const Cut& cut : cuts_) total += cut.cost * static_cast<double>(units_of(cut));
+  Chains chains(total, threads_);
+  for (const Cut& cut : cuts_) {
+    for (int64_t index = 0, end = units_of(cut); index < end;) {
+      const int32_t count = cut.staged_heads > 1 ? unit_of(cut, index).staged_heads.size() : 1;
+      if (chains.begins_with(count * cut.cost)) first_units_.push_back(cut.first_unit + index);
+      index += count;
+    }
+  }
+  first_units_.push_back(units_);
 }
 
 Unit Schedule::unit(int64_t index) const {
@@ -177,12 +226,15 @@ int64_t Schedule::blocks_of(const Cut& cut) const {
 int64_t Schedule::units_of(const Cut& cut) const { return blocks_of(cut) * divide_up(problem_.k.heads, cut.heads); }
 
 // A head's units are neighbours, so that they find its keys in cache. Later rows come first: under a causal mask they
-// take longest.
+// take longest. Heads that share staged biases take each block of rows in turn.
 Unit Schedule::unit_of(const Cut& cut, int64_t index) const {
   const auto blocks = larger<int64_t>(blocks_of(cut), 1);
   const auto blocks_of_a_run = larger<int64_t>(divide_up<int64_t>(cut.run, cut.head_rows), 1);
-  const auto head = static_cast<int32_t>(index / blocks * cut.heads);
-  const int64_t block = blocks - 1 - index % blocks, row_in_run = block % blocks_of_a_run * cut.head_rows;
+  const int64_t units_of_a_team = blocks * cut.staged_heads, in_team = index % units_of_a_team;
+  const auto first_head = static_cast<int32_t>(index / units_of_a_team * cut.staged_heads * cut.heads);
+  const int32_t team = smaller(cut.staged_heads, problem_.k.heads - first_head);
+  const auto head = static_cast<int32_t>(first_head + in_team % team);
+  const int64_t block = blocks - 1 - in_team / team, row_in_run = block % blocks_of_a_run * cut.head_rows;
   const int64_t first_row = block / blocks_of_a_run * cut.run + row_in_run;
   const int64_t rows_left = smaller(cut.run - row_in_run, rows_of(cut.sequence) - first_row);
   return {.sequence = cut.stretch != nullptr ? cut.stretch->members->sequence : cut.sequence,
@@ -190,7 +242,8 @@ Unit Schedule::unit_of(const Cut& cut, int64_t index) const {
           .first_row = first_row,
           .head_rows = static_cast<int32_t>(smaller<int64_t>(cut.head_rows, rows_left)),
           .narrow = cut.run <= kNarrowRows,
-          .stretch = cut.stretch};
+          .stretch = cut.stretch,
+          .staged_heads = cut.staged_heads > 1 ? Range{first_head, first_head + team} : Range{}};
 }
 
 // Makes units as large as `share` allows. A sequence of few rows is cut by keys first, which repeats no reading.
@@ -211,7 +264,29 @@ void Schedule::add(Cut cut, double share) {
   cut.cost = cut.heads * cost_of(problem_, sequence, cut.head_rows);
   // Chunks run last, so a long unit may stay whole once there are enough of them to keep all threads busy meanwhile.
   if (splits && cut.cost > share && split_cost_ < threads_ * cut.cost) return split_by_keys(cut, chunks);
+  if (rows > kNarrowRows && cut.stretch == nullptr && !problem_.indexed() && has_heads_innermost(problem_.attn_mask)) {
+    stage_biases(cut, share / cost_of(problem_, sequence, rows) * static_cast<double>(rows));
+  }
   cuts_.push_back(cut);
+}
+
+// More heads use more of each cache line, and more rows share each conversion of the keys. Together they must fit in
+// the scratch memory, or else nothing is staged.
+void Schedule::stage_biases(Cut& cut, double rows_in_share) const {
+  constexpr double kWantedRows = 4 * kRowStep;
+  const int32_t group = problem_.group_size();
+  const int32_t quad = divide_up(kQuadBytes / static_cast<int32_t>(dtype_bytes(problem_.attn_mask.dtype)), group);
+  const int64_t room = kStagedBiases / staged_bias_stride(cut.sequence);
+  const double all_rows = smaller(static_cast<double>(room), rows_in_share);
+  const int32_t heads = even_part(problem_.k.heads, all_rows / smaller<double>(cut.run, kWantedRows), quad);
+  if (heads <= 1) return;
+  const int64_t spare_rows = kRowStep % group != 0 ? 2 * group : 0;  // A unit may begin and end within a query.
+  const int64_t rows_that_fit = room / heads - spare_rows;
+  if (rows_that_fit < kRowStep) return;
+  cut.staged_heads = heads;
+  cut.head_rows =
+      even_part(cut.run, smaller<double>(all_rows / heads, smaller<int64_t>(rows_that_fit, kUnitRows)), kRowStep);
+  cut.cost = cost_of(problem_, cut.sequence, cut.head_rows);
 }
 
 void Schedule::split_by_keys(const Cut& cut, Range chunks) {

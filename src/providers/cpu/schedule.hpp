@@ -31,6 +31,10 @@ class Schedule {
   int64_t units() const { return units_; }
   Unit unit(int64_t index) const;
 
+  // A task takes neighbouring units in order, so that each can prefetch the next. It ends where the next task begins.
+  int64_t unit_tasks() const { return std::ssize(first_units_) - 1; }
+  int64_t first_unit(int64_t task) const { return first_units_[task]; }
+
   // Only a few for each thread.
   const std::vector<SplitUnit>& split_units() const { return split_units_; }
   int64_t chunk_tasks() const { return chunk_tasks_; }
@@ -42,10 +46,11 @@ class Schedule {
   struct Cut {
     Sequence sequence;  // For a stretch only the lengths count: its queries and its keys.
     const Stretch* stretch = nullptr;
-    int64_t run = 1;        // Its run_rows.
-    int32_t heads = 1;      // Of a unit.
-    int32_t head_rows = 0;  // Likewise.
-    double cost = 0;        // Likewise.
+    int64_t run = 1;           // Its run_rows.
+    int32_t heads = 1;         // Of a unit.
+    int32_t head_rows = 0;     // Likewise.
+    double cost = 0;           // Likewise.
+    int32_t staged_heads = 1;  // So many KV heads share a copy of their biases, if more than one.
     int64_t first_unit = 0;
   };
 
@@ -55,12 +60,15 @@ class Schedule {
   Unit unit_of(const Cut& cut, int64_t index) const;
   void plan(const std::vector<Cut>& uncut, int available_threads);
   void add(Cut cut, double share);
+  void stage_biases(Cut& cut, double rows_in_share) const;
+  void form_tasks();
   void split_by_keys(const Cut& cut, Range chunks);
 
   const Problem& problem_;
   int threads_ = 1;
   std::vector<Cut> cuts_;
   int64_t units_ = 0;
+  std::vector<int64_t> first_units_;
   std::vector<SplitUnit> split_units_;
   int64_t chunk_tasks_ = 0;
   double split_cost_ = 0;
@@ -70,7 +78,7 @@ class Schedule {
 struct GradientSchedule {
   int threads = 1;
   std::vector<GradientTask> tasks;  // Whole heads, the longer ones first, and then the parts of the others.
-  int64_t chain = 1;                // So many neighbouring tasks run in order on one thread.
+  std::vector<int64_t> chains;      // The tasks from one of these up to the next run in order on one thread.
   int32_t most_keys = 0;            // Of a task that wants dk and dv.
 };
 

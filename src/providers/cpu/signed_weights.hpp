@@ -38,7 +38,8 @@ void write_signed_weights(const Problem& problem, const Dropout& dropout, const 
       if (problem.has_qv()) add_products(query + problem.k.columns, problem.v, problem.v_table, tile, keys, sums);
       const ScoreRow scores{sums, whole_panels(keys)};
       if (problem.softcap > 0) scores.cap(problem.softcap);
-      row.bias_and_hide(problem, unit.sequence, scores, tile);
+      add_biases(problem, unit.sequence, &row, 1, tile, {sums, kTileKeys}, scores.span);
+      row.hide(problem, unit.sequence, scores, tile);
       body(scores, tile, keys);
     }
   };

@@ -12,8 +12,6 @@
 
 namespace harken::cpu::HARKEN_ISA {
 
-inline constexpr int kQuadBytes = 16;
-
 inline int32_t round_down(int32_t value, int32_t step) { return value / step * step; }
 inline int32_t round_up(int32_t value, int32_t step) { return round_down(value + step - 1, step); }
 inline Range whole_panels(Range keys) { return {round_down(keys.begin, kPanel), round_up(keys.end, kPanel)}; }
@@ -55,9 +53,10 @@ class TileRows {
       : tensor_(tensor), table_(table), unit_(unit), read_columns_(round_up(tensor.columns, multiple)) {}
 
   // The rest of a panel repeats its nearest key, which is then masked: other memory and table entries are never read.
-  void locate(const TileKeys& tile, Range keys) {
+  void locate(const TileKeys& tile, Range keys) { locate(unit_, tile, keys); }
+  void locate(const Unit& unit, const TileKeys& tile, Range keys) {
     keys_ = keys;
-    const Sequence& sequence = unit_.sequence;
+    const Sequence& sequence = unit.sequence;
     for (int32_t key = keys.begin; key < keys.end;) {
       int32_t page = sequence.k_page;
       auto row = static_cast<int32_t>(sequence.k_begin + tile[key]);
@@ -66,7 +65,7 @@ class TileRows {
         row %= tensor_.rows;
       }
       const auto* first =
-          static_cast<const std::byte*>(tensor_.data) + tensor_.offset(page, row, unit_.kv_heads.begin) * kSize;
+          static_cast<const std::byte*>(tensor_.data) + tensor_.offset(page, row, unit.kv_heads.begin) * kSize;
       const int32_t run = tile.listed != nullptr ? 1 : smaller(keys.end - key, tensor_.rows - row);
       const int64_t stride = tensor_.row_stride * kSize;
       for (int32_t next = 0; next < run; ++next) rows_[key++] = first + next * stride;

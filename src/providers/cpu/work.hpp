@@ -66,8 +66,12 @@ struct Unit {
   int32_t head_rows = 0;
   bool narrow = false;               // The run has at most kNarrowRows rows.
   const Stretch* stretch = nullptr;  // Null if it takes all the sequence's keys.
+  Range staged_heads{};  // The KV heads whose units share a copy of their biases (see staged_biases.hpp), if any.
 
   int32_t rows() const { return kv_heads.size() * head_rows; }
+  [[gnu::always_inline]] Range queries(int32_t group) const {
+    return {static_cast<int32_t>(first_row / group), static_cast<int32_t>((first_row + head_rows - 1) / group + 1)};
+  }
 };
 
 // One thread's share of the rows that an operation writes. It goes by destination, so a slot that is named twice ends
@@ -92,6 +96,14 @@ inline constexpr size_t partial_floats(int32_t rows, int32_t columns) {
   return 2 * (static_cast<size_t>(padded_columns(problem.v.columns)) + 2);
 }
 
+inline constexpr int kQuadBytes = 16;
+inline constexpr int kStagedBiases = 1 << 20;
+
+// The floats of a row of staged biases: whole register blocks, and not a power of two.
+[[gnu::always_inline]] inline int64_t staged_bias_stride(const Sequence& sequence) {
+  return (int64_t{sequence.k_len} + 31) / 32 * 32 + 16;
+}
+
 inline constexpr int kMostScoreTerms = kMaxKeyDim + kMaxValueDim;  // Those of q·k, and of qv·v.
 
 // Some memory that waits to be prefetched.
@@ -103,7 +115,7 @@ struct Span {
 };
 static_assert(kMaxKeyDim * sizeof(float) <= Span::kMostBytes, "A tile has at most one span for each key and head.");
 
-// One thread's memory. Its contents mean nothing between units, and a call touches only what its head size needs.
+// One thread's memory. Its contents mean nothing between tasks, and a call touches only what its head size needs.
 struct alignas(64) Scratch {
   static constexpr int kScoreStride = kTileKeys + 16;  // Not a power of two, which would crowd a few cache sets.
 
@@ -116,6 +128,7 @@ struct alignas(64) Scratch {
   std::byte staged[sizeof(float) * padded_columns(1) * kMaxKeyDim];
   Interrupt* interrupt;  // The call's. After one, a task skips its remaining tiles.
   Span spans[2 * kTileKeys * kFewRows];
+  alignas(64) float biases[kStagedBiases];
 };
 
 inline constexpr int kGradientSubtileRows =
@@ -155,6 +168,7 @@ struct alignas(64) GradientScratch {
   float listed_sums[padded_columns(1) * kMaxGradientDim];
   std::byte staged[sizeof(float) * padded_columns(1) * kMaxGradientDim];
   Interrupt* interrupt;
+  Span spans[8 * kTileKeys];  // For k, v, q, out, dout and the three gradients.
 };
 
 }  // namespace harken::cpu
