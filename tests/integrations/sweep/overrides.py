@@ -50,7 +50,9 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "EdgeTamVisionConfig": PYRAMID
     | {"backbone_config": TimmWrapperConfig(architecture="repvit_m1", model_args={"features_only": True})},
     "Emu3Config": VOCABULARY_MAP,
-    "EfficientLoFTRConfig": {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 8},
+    # A deep, untrained backbone loses the image, and leaves tokens so alike that rounding swamps their gradients.
+    "EfficientLoFTRConfig": {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 8}
+    | {"stage_num_blocks": [1] * 4},
     "EsmConfig": {"pad_token_id": 1, "mask_token_id": 2},
     "EsmFold2Config": {"single_inputs_size": 323, "pairwise_hidden_size": 32, "num_loops": 0, "atom_feature_dim": None},
     "FalconH1Config": {"mamba_d_ssm": 512, "mamba_d_head": 64},
