@@ -21,7 +21,7 @@ if(NOT HARKEN_PYTHON AND NOT HARKEN_CUDA) # clang-tidy reads the main build's co
 endif()
 add_test(NAME harken_tests COMMAND harken_tests)
 
-if("cpu" IN_LIST harken_built_providers)
+if(TARGET harken_cpu_avx512)
   harken_add_cpu_kernel(harken_tests wide_vectors ${CMAKE_CURRENT_SOURCE_DIR}/cpu_wide_vectors.hpp -O1 -Wno-psabi)
 endif()
 foreach(set avx2 avx512 avx512_bf16)

@@ -18,7 +18,10 @@ namespace {
 using namespace test;
 
 std::vector<InstructionSet> runnable_sets() {
-  std::vector<InstructionSet> sets{{"wide_vectors", &wide_vectors::kernel, true}};
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  sets.push_back({"wide_vectors", &wide_vectors::kernel, true});
+#endif
   std::ranges::copy_if(instruction_sets(), std::back_inserter(sets), &InstructionSet::present);
   return sets;
 }

@@ -1,4 +1,4 @@
-// AVX-512's shapes with portable operations, so that they are tested on any CPU.
+// AVX-512's shapes with portable operations, so that they are tested on any x86 CPU.
 #pragma once
 
 namespace harken::cpu::wide_vectors {

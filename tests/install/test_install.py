@@ -82,5 +82,5 @@ def test_the_sdist_without_nvcc(tmp_path, environment):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
 def test_the_git_url_with_one_gpu_provider(tmp_path, environment):
-    environment |= {"HARKEN_PROVIDERS": "portable"}
+    environment |= {"HARKEN_PROVIDERS": "portable", "HARKEN_ARCHS": "75"}
     assert install_and_run(f"git+{CHECKOUT.as_uri()}", tmp_path, environment) == ["portable", "reference"]

@@ -101,11 +101,11 @@ def test_a_static_cache_compiles_once_and_whole(device: str) -> None:
     assert_matches_eager("llama", target, compiled, lambda model: forced_logits(model, prompt, mask, following))
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(("name", "has_head"), [("llama", True), ("llama", False), ("bert", False)])
-def test_a_padded_batch_compiles_whole(target: Target, name: str, has_head: bool, side: str) -> None:
-    tokens, mask = random_tokens(4, 19, device=target.device), padding_mask(LENGTHS, side, target.device)
-    weights = torch.randn(4, 19, 97 if has_head else 64).to(target.device)
+def test_a_padded_batch_compiles_whole(target: Target, name: str, has_head: bool) -> None:
+    tokens = random_tokens(8, 19, device=target.device)
+    mask = torch.cat([padding_mask(LENGTHS, side, target.device) for side in ("left", "right")])
+    weights = torch.randn(8, 19, 97 if has_head else 64).to(target.device)
 
     def run(model: Any, wrap: Any = lambda model: model) -> Tensor:
         hidden = wrap(model if has_head else model.base_model)(tokens, attention_mask=mask, use_cache=False)[0]
