@@ -39,7 +39,8 @@ Range numbers_in_use(const Problem& problem, const Sequence& sequence) {
 }
 
 // Joins neighbouring pieces of work into chains, in which each piece can prefetch the next. A chain takes a fixed part
-// of the work that is left, so the last ones are single pieces, which level the end.
+// of the work that is left, so the last ones are single pieces, which level the end. It is also short, since costs
+// ignore masks, and a few pieces may turn out to be all the work.
 class Chains {
  public:
   Chains(double total, int threads) : left_(total), threads_(threads) {}
@@ -47,12 +48,14 @@ class Chains {
   // Adds a piece, and returns whether it begins a chain.
   bool begins_with(double cost) {
     const bool begins = cost > room_;
-    if (begins) room_ = threads_ == 1 ? INFINITY : left_ / (threads_ * kTasksPerThread);
+    if (begins) room_ = threads_ == 1 ? INFINITY : smaller(left_ / (threads_ * kTasksPerThread), kMostCost);
     room_ -= cost, left_ -= cost;
     return begins;
   }
 
  private:
+  static constexpr double kMostCost = 5e7;  // About a millisecond.
+
   double left_;
   double room_ = -1;
   int threads_;
