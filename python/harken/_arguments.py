@@ -71,7 +71,7 @@ def flag(name: str, value: object) -> bool:
 def window(name: str, value: Any) -> tuple[int, int]:
     if type(value) is tuple and len(value) == 2:  # Plain bounds pass unconverted, so a compiler keeps them symbolic.
         left, right = value
-        if type(left) is type(right) is int and -1 <= left < _PLAIN_BOUND and -1 <= right < _PLAIN_BOUND:
+        if _is_int(left) and _is_int(right) and -1 <= left < _PLAIN_BOUND and -1 <= right < _PLAIN_BOUND:
             return left, right
     if isinstance(value, tuple | list) or getattr(value, "ndim", None) == 1:
         try:
@@ -85,7 +85,7 @@ def window(name: str, value: Any) -> tuple[int, int]:
 def block_size(name: str, value: Any) -> tuple[int, int]:
     if isinstance(value, tuple | list) and len(value) == 2:
         queries, keys = value
-        if type(queries) is type(keys) is int:  # Unconverted, so a compiler keeps them symbolic.
+        if _is_int(queries) and _is_int(keys):  # Unconverted, so a compiler keeps them symbolic.
             return queries, keys
         with contextlib.suppress(TypeError):
             return operator.index(queries), operator.index(keys)

@@ -214,8 +214,9 @@ def test_export(name):
 def test_export_with_lengths_that_come_from_dynamic_sizes():
     class Model(torch.nn.Module):
         def forward(self, x, starts):
-            packed = harken.flash_attn_varlen_func(x, x, x, starts, starts, x.shape[0], x.shape[0])
-            return packed, harken.flash_attn_with_kvcache(x[None, :1], x[None], x[None], cache_seqlens=x.shape[0] - 2)
+            len_x = x.shape[0]
+            packed = harken.flash_attn_varlen_func(x, x, x, starts, starts, len_x, len_x, window_size=(len_x // 2, 0))
+            return packed, harken.flash_attn_with_kvcache(x[None, :1], x[None], x[None], cache_seqlens=len_x - 2)
 
     first, second = ((torch.randn(tokens, 2, 8), torch.tensor([0, 3, tokens])) for tokens in (9, 14))
     program = torch.export.export(Model(), first, dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None)).module()
