@@ -49,7 +49,7 @@ class Layout:
     is_boolean: bool = False
     empty: Tensor | None = None  # [B, Sq, 1]: the queries that see no key.
     opened: "Layout | None" = None  # If those are whole rows of the batch: the layout in which they see all their keys.
-    samples: Tensor | None = None  # [B, Sq, 2]: if those are in packed rows, the keys of each query's sample.
+    first_sample: Tensor | None = None  # [B, 1, 2]: if rows are packed, the keys that those queries average.
     # If the mask was made ahead of the call: from a layer's positions, the layout that the call needs, if it differs.
     split: Callable[[object], "Layout | None"] | None = None
 

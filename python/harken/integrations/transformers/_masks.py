@@ -142,8 +142,8 @@ def _lay_out(request: _Request, opens: Tensor | None) -> Layout:
     is_full = window == FULL and all(x is None for x in (*rules, request.values))
     if is_full and empty is not None and request.padding is not None:
         opened = _lay_out_keys(request._replace(padding=request.padding | empty[:, 0]), opens)
-    samples = None if opens is None or empty is None else runs(opens, layout.sight.place, request.size[2])
-    return replace(layout, empty=empty, opened=opened, samples=samples)
+    first = None if opens is None or empty is None else runs(opens, layout.sight.place, request.size[2])[:, :1]
+    return replace(layout, empty=empty, opened=opened, first_sample=first)
 
 
 def _lay_out_keys(request: _Request, opens: Tensor | None) -> Layout:

@@ -61,7 +61,7 @@ def level(empty: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Ten
 def fill(out: Tensor, empty: Tensor, qkv: Qkv, bias: Tensor | None, mask: object, options: dict[str, Any]) -> Tensor:
     """For any queries. `bias` and `mask` are as the layer was given them."""
     (q, k, v), empty = qkv, empty.to(out.device)
-    samples = mask.samples.to(out.device) if isinstance(mask, Layout) and mask.samples is not None else None
+    keys = mask.first_sample.to(out.device) if isinstance(mask, Layout) and mask.first_sample is not None else None
     additive = mask.to(out.device) if isinstance(mask, Tensor) and mask.is_floating_point() else None
     # Kosmos-2 adds two masks, and a key that both hide has no weight beside one that only one does.
     level_keys = None if additive is None else additive == additive.detach().amax(-1, keepdim=True)
@@ -69,26 +69,21 @@ def fill(out: Tensor, empty: Tensor, qkv: Qkv, bias: Tensor | None, mask: object
     def among(queries: Tensor) -> dict[str, Any]:
         """The others cost no work."""
         chosen = queries.any(2, keepdim=True)
-        ranges = pad(chosen * k.shape[1], (1, 0)) if samples is None else chosen * samples
+        ranges = pad(chosen * k.shape[1], (1, 0)) if keys is None else chosen * keys
         return {"key_ranges": ranges, "deterministic": options["deterministic"], "invariance": options["invariance"]}
 
     # The mean of the values, by a kernel whose bits do not depend on the batch.
-    is_one_mean = level_keys is None and samples is None
-    queries = empty.any(1, keepdim=True) if is_one_mean else empty
+    queries = empty.any(1, keepdim=True) if level_keys is None else empty
     zeros = v.new_zeros(v.shape[0], queries.shape[1], q.shape[2], v.shape[3])
     rows: Tensor = harken.flash_attn_func(zeros, v.detach(), v, attn_mask=level_keys, **among(queries))
     biases = [x.to(q.device) for x in (bias, additive) if x is not None and x.requires_grad]
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or biases):
         dtype = torch.bfloat16 if q.dtype == torch.float16 else q.dtype  # For its range.
-        qkv, scale, softcap = (
-            (q.to(dtype), k.to(dtype), v.detach().to(dtype)),
-            options["softmax_scale"],
-            options["softcap"],
-        )
-        scale = k.shape[3] ** -0.5 if scale is None else scale
+        qkv, softcap = (q.to(dtype), k.to(dtype), v.detach().to(dtype)), options["softcap"]
+        scale = k.shape[3] ** -0.5 if options["softmax_scale"] is None else options["softmax_scale"]
         with torch.autocast(q.device.type, enabled=False):
-            if is_one_mean and not biases and not softcap:
-                term = _bilinear_term(*qkv, scale)
+            if level_keys is None and not biases and not softcap:
+                term = _bilinear_term(*qkv, scale, keys)
             else:
                 faint = {"softmax_scale": scale * _FAINT, "softcap": softcap * _FAINT}
                 term = _faint_term(qkv, biases, level_keys, faint | among(empty.expand(*q.shape[:2], -1)))
@@ -96,9 +91,15 @@ def fill(out: Tensor, empty: Tensor, qkv: Qkv, bias: Tensor | None, mask: object
     return out.where(~empty[..., None], rows).contiguous()  # Some layers take a view of it.
 
 
-def _bilinear_term(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def _bilinear_term(q: Tensor, k: Tensor, v: Tensor, scale: float, keys: Tensor | None) -> Tensor:
     """Has the gradient of a level softmax's output, and takes linear time."""
-    slopes = torch.einsum("bjhd,bjhe->bhde", k, v - v.mean(1, keepdim=True)) * (scale / k.shape[1])
+    if keys is None:
+        pulls = (v - v.mean(1, keepdim=True)) / k.shape[1]
+    else:
+        key = torch.arange(k.shape[1], device=k.device)[:, None]
+        weights = (((key >= keys[..., :1]) & (key < keys[..., 1:])) / keys.diff())[..., None]
+        pulls = ((v - (v * weights).sum(1, keepdim=True)) * weights).to(v.dtype)
+    slopes = torch.einsum("bjhd,bjhe->bhde", k, pulls) * scale
     return torch.einsum("bihgd,bhde->bihge", torch.unflatten(q, 2, (k.shape[2], -1)), slopes).flatten(2, 3)
 
 
