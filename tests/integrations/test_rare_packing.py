@@ -67,6 +67,6 @@ def test_left_padding_belongs_to_the_first_sample(name: str, traced: bool) -> No
         torch.compiler.reset()
         forward = torch.compile(model, fullgraph=True, backend="eager") if traced and length == 22 else model
         logits = forward(tokens[:, :length], real[:, :length], positions[:, :length], use_cache=False).logits[:, :10]
-        return torch.cat([logits.flatten(), gradients(model, logits.square().mean())])
+        return torch.cat([logits.flatten(), gradients(model, logits.square().sum())])
 
     assert_matches_eager(name, EXACT, partial(run, length=22), partial(run, length=10))
