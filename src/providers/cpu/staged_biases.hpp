@@ -6,13 +6,14 @@
 #include <cstdint>
 
 #include "providers/cpu/query_row.hpp"
+#include "providers/cpu/tiles.hpp"
 
 namespace harken::cpu::HARKEN_ISA {
 
 // Copies one query's biases into to[head - heads.begin][key], and spoils up to a vector after them. `row` is head 0's.
 template <typename Type>
 inline void transpose_biases(const Rows& mask, const AttnMaskRow& row, Range heads, Range keys, Matrix to) {
-  constexpr int kSize = sizeof(typename Type::Bits), kPerWord = sizeof(float) / kSize, kHeads = kQuadBytes / kSize;
+  constexpr int kSize = sizeof(typename Type::Bits), kHeads = kQuadBytes / kSize;
   for (int32_t key = keys.begin; key < keys.end; key += kLanes) {
     const std::byte* from[kLanes];
 #pragma GCC unroll 16
@@ -21,20 +22,10 @@ inline void transpose_biases(const Rows& mask, const AttnMaskRow& row, Range hea
     }
     for (int32_t next = heads.begin; next < heads.end; next += kHeads) {
       const int32_t first = smaller(next, mask.heads - kHeads);  // The last quad ends where the mask's heads do.
-      Floats words[4];
-#pragma GCC unroll 4
-      for (int word = 0; word < 4; ++word) words[word] = gather_quads(from + word, int64_t{first} * kSize);
-      transpose_quads(words);
-#pragma GCC unroll 4
-      for (int word = 0; word < 4; ++word) {
-        Floats numbers[kPerWord];
-        Type::unpack(Words(words[word]), numbers);
-#pragma GCC unroll 2
-        for (int part = 0; part < kPerWord; ++part) {
-          const int32_t head = first + word * kPerWord + part;
-          if (head >= next && head < heads.end) store(to.row(head - heads.begin) + key, numbers[part]);
-        }
-      }
+      read_transposed<Type>(from, int64_t{first} * kSize, Idle{}, [&](int64_t step, Floats numbers) {
+        const auto head = static_cast<int32_t>(first + step);
+        if (head >= next && head < heads.end) store(to.row(head - heads.begin) + key, numbers);
+      });
     }
   }
 }

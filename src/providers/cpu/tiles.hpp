@@ -115,32 +115,39 @@ class TileRows {
   const std::byte* staged_[kPanel] = {};
 };
 
-// Transposes kPanel keys into panel[step][key]. Narrow elements are moved a word at a time, which saves shuffles.
-// `meanwhile` is told the bytes as they are read.
+// Reads a quad at `offset` of kLanes rows, and calls use(step, numbers) with a row in each lane. Narrow elements are
+// moved a word at a time, which saves shuffles.
+template <typename Type, typename Meanwhile, typename Use>
+[[gnu::always_inline]] inline void read_transposed(const std::byte* const* rows, int64_t offset, Meanwhile&& meanwhile,
+                                                   Use use) {
+  constexpr int kPerWord = sizeof(float) / sizeof(typename Type::Bits) / Type::kStepTerms;
+  Floats words[4];
+#pragma GCC unroll 4
+  for (int row = 0; row < 4; ++row) words[row] = gather_quads(rows + row, offset);
+  transpose_quads(words);
+  meanwhile(int64_t{kLanes} * kQuadBytes);
+#pragma GCC unroll 4
+  for (int64_t word = 0; word < 4; ++word) {
+    Floats numbers[kPerWord];
+    Type::unpack(Words(words[word]), numbers);
+#pragma GCC unroll 4
+    for (int part = 0; part < kPerWord; ++part) use(word * kPerWord + part, numbers[part]);
+  }
+}
+
+// Transposes kPanel keys into panel[step][key]. `meanwhile` is told the bytes as they are read.
 template <typename Type, typename Meanwhile = Idle>
 [[gnu::noinline, gnu::flatten]] void pack_keys(typename TileRows<Type>::Readable keys, int32_t columns, float* panel,
                                                Meanwhile meanwhile = {}) {
   constexpr int kSize = sizeof(typename Type::Bits);
-  constexpr int kPerWord = sizeof(float) / kSize / Type::kStepTerms;
   for (int64_t half = 0; half < kPanel; half += kLanes) {
     const std::byte* rows[kLanes];
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) rows[lane] = keys.rows[half + lane] + keys.offset;
     for (int64_t column = 0; column < columns; column += kQuadBytes / kSize) {
-      Floats words[4];
-#pragma GCC unroll 4
-      for (int row = 0; row < 4; ++row) words[row] = gather_quads(rows + row, column * kSize);
-      transpose_quads(words);
-      meanwhile(int64_t{kLanes} * kQuadBytes);
-#pragma GCC unroll 4
-      for (int64_t word = 0; word < 4; ++word) {
-        Floats numbers[kPerWord];
-        Type::unpack(Words(words[word]), numbers);
-#pragma GCC unroll 4
-        for (int part = 0; part < kPerWord; ++part) {
-          store(panel + (column / Type::kStepTerms + word * kPerWord + part) * kPanel + half, numbers[part]);
-        }
-      }
+      read_transposed<Type>(rows, column * kSize, meanwhile, [&](int64_t step, Floats numbers) {
+        store(panel + (column / Type::kStepTerms + step) * kPanel + half, numbers);
+      });
     }
   }
 }
