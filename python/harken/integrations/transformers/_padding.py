@@ -77,17 +77,20 @@ def fill(out: Tensor, empty: Tensor, qkv: Qkv, bias: Tensor | None, mask: object
     zeros = v.new_zeros(v.shape[0], queries.shape[1], q.shape[2], v.shape[3])
     rows: Tensor = harken.flash_attn_func(zeros, v.detach(), v, attn_mask=level_keys, **among(queries))
     biases = [x.to(q.device) for x in (bias, additive) if x is not None and x.requires_grad]
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or biases):
+    dropout = options["dropout_p"]
+    if dropout or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or biases)):
         dtype = torch.bfloat16 if q.dtype == torch.float16 else q.dtype  # For its range.
-        qkv, softcap = (q.to(dtype), k.to(dtype), v.detach().to(dtype)), options["softcap"]
+        # With dropout, one call must give the result and all its gradients, so that they share a mask.
+        values = v.detach().to(dtype) + _only_gradient(v.to(dtype)) * _FAINT if dropout else v.detach().to(dtype)
+        qkv, softcap = (q.to(dtype), k.to(dtype), values), options["softcap"]
         scale = k.shape[3] ** -0.5 if options["softmax_scale"] is None else options["softmax_scale"]
         with torch.autocast(q.device.type, enabled=False):
-            if level_keys is None and not biases and not softcap:
+            if level_keys is None and not (biases or softcap or dropout):
                 term = _bilinear_term(*qkv, scale, keys)
             else:
-                faint = {"softmax_scale": scale * _FAINT, "softcap": softcap * _FAINT}
+                faint = {"softmax_scale": scale * _FAINT, "softcap": softcap * _FAINT, "dropout_p": dropout}
                 term = _faint_term(qkv, biases, level_keys, faint | among(empty.expand(*q.shape[:2], -1)))
-        rows = rows + _only_gradient(term).to(rows.dtype)
+        rows = ((term.detach() * _FAINT).to(rows.dtype) if dropout else rows) + _only_gradient(term).to(rows.dtype)
     return out.where(~empty[..., None], rows).contiguous()  # Some layers take a view of it.
 
 
